@@ -1,0 +1,1 @@
+"""Kernel sources, and the SPIR-V that the Xe launcher loads."""
