@@ -25,8 +25,8 @@ MAX_HEAD_DIM = 256
 class BlockList(NamedTuple):
     """The key blocks that each query block visits.
 
-    A list holds its *whole* blocks first: all their `KEY_BLOCK` keys exist and count, so a kernel
-    reads no mask for them. Its *edge* blocks follow, where the mask, the causal rule and `key_end`
+    A list holds its *whole* blocks first: all their `KEY_BLOCK` keys exist and are allowed, so a
+    kernel need read no mask for them. Its *edge* blocks follow, where the mask, the causal rule and `key_end`
     apply. Blocks come in any order and may repeat; entries past the total are never used.
 
     The tensors are int32, on the device of `q`. The last stride is 1 and the others may be 0.
@@ -79,7 +79,7 @@ class Call(NamedTuple):
 
 
 class Result(NamedTuple):
-    """Fresh, contiguous tensors. A row with no allowed key has zeros and a log-sum-exp of -inf."""
+    """Fresh tensors. A row with no allowed key has zeros and a log-sum-exp of -inf."""
 
     out: Tensor
     """[B, Lq, Hq, D], in V's dtype."""
@@ -109,6 +109,10 @@ class Backend(ABC):
         return self.name
 
 
+def count_blocks(length: int, block: int) -> int:
+    return -(-length // block)
+
+
 def empty_result(call: Call) -> tuple[Tensor, Tensor]:
     """The output and log-sum-exp for a kernel to fill."""
     return call.v.new_empty(call.q.shape), call.v.new_empty(call.q.shape[:3], dtype=torch.float32)
@@ -123,11 +127,13 @@ def unexpanded(x: Tensor) -> Tensor:
 def readable(x: Tensor, alignment: int = 1) -> Tensor:
     """`x`, copied unless its channels are adjacent and every row starts on `alignment` bytes.
 
-    Broadcast dimensions stay broadcast. For a copy to be aligned, a row must fill whole multiples.
+    Broadcast dimensions stay broadcast, and the rows of a copy are padded to the alignment.
     """
     *outer, last = x.stride()
     step = max(alignment // x.element_size(), 1)
     if last == 1 and x.data_ptr() % alignment == 0 and not any(stride % step for stride in outer):
         return x
     distinct = unexpanded(x)
-    return x.new_empty(*distinct.shape[:-1], x.shape[-1]).copy_(distinct).expand(x.shape)
+    width = x.shape[-1]
+    rows = x.new_empty(*distinct.shape[:-1], count_blocks(width, step) * step)
+    return rows[..., :width].copy_(distinct).expand(x.shape)

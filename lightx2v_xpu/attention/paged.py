@@ -1,0 +1,111 @@
+"""`paged_sdp`: attention over a paged key-value cache. The block table becomes a block list."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightx2v_xpu import backends
+from lightx2v_xpu.attention import choice
+from lightx2v_xpu.attention.checks import check_tensors, checked_scale
+from lightx2v_xpu.attention.op import is_eager, needs_gradients
+from lightx2v_xpu.attention.serve import check_backend, no_keys
+from lightx2v_xpu.backends.contract import KEY_BLOCK, QUERY_BLOCK, BlockList, Call, count_blocks
+
+
+def paged_sdp(
+    q: Tensor,
+    k_pages: Tensor,
+    v_pages: Tensor,
+    block_table: Tensor,
+    kv_lens: Tensor,
+    *,
+    scale: float | None = None,
+    return_lse: bool = False,
+    backend: str | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """`sdp` over keys and values that lie in pages, read in place. For inference only.
+
+    Args:
+        q: `[B, Lq, Hq, D]`.
+        k_pages, v_pages: `[pages, page_size, Hkv, D]`, where `page_size` is a multiple of 64.
+        block_table: int `[B, max_pages]`: each sample's pages, in order. Pages may be shared, and
+            entries beyond a sample's length may hold anything.
+        kv_lens: int `[B]`: each sample's number of keys. Its last page may be partly filled.
+        scale, return_lse, backend: as in `sdp`.
+
+    The table and lengths are checked on the host; keep them on the CPU and the call never waits for the GPU.
+    """
+    check_tensors(q, k_pages, v_pages)
+    _check_layout(q, k_pages, block_table, kv_lens)
+    if backend is not None:
+        backends.check_name(backend)
+    if needs_gradients(q, k_pages, v_pages):
+        raise ValueError("paged_sdp has no gradients; call it under torch.no_grad(), or use sdp")
+    compute = _paged_attention if is_eager(q) else paged_attention
+    out, lse = compute(q, k_pages, v_pages, block_table, kv_lens, checked_scale(scale, q), backend)
+    return (out, lse) if return_lse else out
+
+
+def _check_layout(q: Tensor, pages: Tensor, block_table: Tensor, kv_lens: Tensor) -> None:
+    if pages.shape[1] == 0 or pages.shape[1] % KEY_BLOCK:
+        raise ValueError(f"page_size must be a positive multiple of {KEY_BLOCK}; got {pages.shape[1]}")
+    for name, x, layout in (("block_table", block_table, "[B, max_pages]"), ("kv_lens", kv_lens, "[B]")):
+        if not isinstance(x, Tensor) or x.dtype not in (torch.int32, torch.int64):
+            raise TypeError(f"{name} must be an int32 or int64 tensor; got {getattr(x, 'dtype', type(x).__name__)}")
+        if x.ndim != layout.count(",") + 1 or x.shape[0] != q.shape[0]:
+            raise ValueError(f"{name} must be {layout} with B = {q.shape[0]}; got {tuple(x.shape)}")
+
+
+def _check_entries(table: Tensor, lengths: Tensor, pages: int, page_size: int) -> None:
+    capacity = table.shape[1] * page_size
+    if (wrong := (lengths < 0) | (lengths > capacity)).any():
+        b = int(wrong.nonzero()[0])
+        raise ValueError(f"kv_lens[{b}] is {int(lengths[b])}, but block_table holds from 0 to {capacity} keys")
+    used = torch.arange(0, capacity, page_size, device="cpu") < lengths[:, None]
+    if (wrong := used & ((table < 0) | (table >= pages))).any():
+        b, i = wrong.nonzero()[0].tolist()
+        raise ValueError(f"block_table[{b}, {i}] is {int(table[b, i])}, but there are {pages} pages")
+
+
+def _block_list(q: Tensor, table: Tensor, lengths: Tensor, page_size: int) -> BlockList:
+    """Each sample's blocks in the pool. Only its last can be an edge, and `key_end` says where that stops."""
+    batch, queries, heads, _ = q.shape
+    per_page = page_size // KEY_BLOCK
+    whole, total = lengths // KEY_BLOCK, (lengths + KEY_BLOCK - 1) // KEY_BLOCK
+    place = torch.arange(int(total.max()), device="cpu")
+    index = (table[:, place // per_page] * per_page + place % per_page) * (place < total[:, None])
+    last = index.gather(1, (total - 1).clamp(min=0)[:, None])[:, 0]
+    key_end = last * KEY_BLOCK + lengths % KEY_BLOCK
+    packed = torch.cat((key_end, torch.stack((whole, total), dim=1).flatten(), index.flatten())).int()
+    key_end, counts, index = packed.to(q.device, non_blocking=True).split([batch, 2 * batch, index.numel()])
+    shape = (batch, heads, count_blocks(queries, QUERY_BLOCK), -1)
+    return BlockList(index.view(batch, 1, 1, -1).expand(shape), counts.view(batch, 1, 1, 2).expand(shape), key_end)
+
+
+def _paged_attention(
+    q: Tensor, k_pages: Tensor, v_pages: Tensor, block_table: Tensor, kv_lens: Tensor, scale: float, backend: str | None
+) -> tuple[Tensor, Tensor]:
+    pages, page_size = k_pages.shape[:2]
+    table, lengths = block_table.cpu().long(), kv_lens.cpu().long()
+    _check_entries(table, lengths, pages, page_size)
+    k, v = (x.flatten(0, 1).expand(q.shape[0], -1, -1, -1) for x in (k_pages, v_pages))
+    call = Call(q, k, v, scale)
+    unserved = check_backend(call, backend)
+    if q.numel() and lengths.any():
+        backend = backend or (None if unserved else choice.block_list_backend(call)) or "torch"
+        out, lse = backends.get(backend).run(call._replace(blocks=_block_list(q, table, lengths, page_size)))
+    else:
+        out, lse = no_keys(call)
+    assert lse is not None
+    return out, lse
+
+
+paged_attention = torch.library.custom_op(
+    "lightx2v_xpu::paged_attention", _paged_attention, mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
+)
+
+
+@paged_attention.register_fake
+def _(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return q.new_empty(q.shape), q.new_empty(q.shape[:3], dtype=torch.float32)

@@ -1,0 +1,34 @@
+"""What happens to a checked call at run time: who serves it, and how exactly."""
+
+import math
+
+from lightx2v_xpu import backends
+from lightx2v_xpu.attention import choice, exact
+from lightx2v_xpu.attention.checks import unserved
+from lightx2v_xpu.attention.site import Budget, Outcome
+from lightx2v_xpu.backends.contract import DTYPES, Call, Result, empty_result
+
+
+def serve(call: Call, budget: Budget, backend: str | None) -> tuple[Result, Outcome]:
+    reason = check_backend(call, backend)
+    if not (call.q.numel() and call.k.numel()):
+        return no_keys(call), Outcome(backend or "torch", "an empty call")
+    if backend is None:
+        backend, reason = ("torch", reason) if reason else choice.choose(call, exact.run)
+    return exact.run(backend, call), Outcome(backend, reason)
+
+
+def check_backend(call: Call, backend: str | None) -> str | None:
+    """Raise if a named back end cannot serve `call`. Return why no kernel can, if that is so."""
+    reason = unserved(call.q, call.k, call.v)
+    if backend is not None and backend != "torch":
+        if reason:
+            raise (ValueError if call.q.dtype in DTYPES else TypeError)(f"backend {backend!r}: {reason}")
+        if missing := backends.get(backend).missing(call.q.device):
+            raise RuntimeError(f"backend {backend!r} cannot run on {call.q.device}: {missing}")
+    return reason
+
+
+def no_keys(call: Call) -> Result:
+    out, lse = empty_result(call)
+    return Result(out.zero_(), lse.fill_(-math.inf))

@@ -1,0 +1,46 @@
+"""The `torch` back end: PyTorch's own SDPA, the baseline and the way out for what no kernel serves."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+
+from lightx2v_xpu.backends import reference
+from lightx2v_xpu.backends.contract import Backend, Call, Result, unexpanded
+
+
+class TorchBackend(Backend):
+    name = "torch"
+
+    def missing(self, device: torch.device) -> str | None:
+        return None
+
+    def run(self, call: Call) -> Result:
+        device = call.q.device.type
+        if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+            with torch.autocast(device, enabled=False):
+                return self.run(call)
+        if fits_sdpa(call):
+            return Result(sdpa(call), None)
+        out, lse = reference.attend(call, torch.promote_types(call.v.dtype, torch.float32))
+        assert lse is not None
+        return Result(out.to(call.v.dtype), lse.float())
+
+
+def fits_sdpa(call: Call) -> bool:
+    """Whether SDPA can express `call` on every device, without building a mask of its own."""
+    if call.need_lse or call.blocks is not None or call.scales is not None or call.scale <= 0:
+        return False
+    mask = call.mask
+    return mask is None or (not call.causal and mask.stride(-1) == 1 and mask.dtype in (torch.bool, call.q.dtype))
+
+
+def sdpa(call: Call) -> torch.Tensor:
+    q, k, v = call.q.transpose(1, 2), call.k.transpose(1, 2), call.v.transpose(1, 2)
+    mask = None if call.mask is None else unexpanded(call.mask)
+    out = F.scaled_dot_product_attention(
+        q, k, v, mask, is_causal=call.causal, scale=call.scale, enable_gqa=q.shape[1] != k.shape[1]
+    )
+    if mask is not None and not out.is_cpu:  # cuDNN, for one, does not give zeros for a row with no allowed key
+        out = out.where(mask.amax(-1, keepdim=True) != (False if mask.dtype == torch.bool else -math.inf), 0)
+    return out.transpose(1, 2)

@@ -1,0 +1,110 @@
+"""The `triton` back end: tile shapes for each kind of GPU, and the launch."""
+
+import contextvars
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightx2v_xpu.backends.contract import Backend, Call, Result, count_blocks, empty_result, readable
+
+DESCRIPTOR_ALIGNMENT = 16
+# Desktop drivers reset a GPU whose kernel runs for about two seconds.
+LAUNCH_FLOPS = {"xpu": 1e12, "cuda": 2e13, "cpu": 2e13}
+
+
+class Tiling(NamedTuple):
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+    options: tuple[tuple[str, Any], ...] = ()
+
+
+def tiling(call: Call, width: int) -> Tiling:
+    """A fixed table rather than an autotuner, so that a new shape costs no tuning and results repeat.
+
+    Under a block list, or with int8 scales, a tile may not span two blocks.
+    """
+    device = call.q.device
+    by_block = call.blocks is not None or call.scales is not None
+    if device.type == "xpu":
+        large_registers = (("grf_mode", "256"),)
+        if width > 128:
+            return Tiling(64, 32, 8, 2, large_registers)
+        if width < 128:
+            return Tiling(128, 64, 8, 3, large_registers)
+        return Tiling(128, 32, 8, 2, large_registers) if by_block else Tiling(256, 32, 16, 2, large_registers)
+    if device.type == "cpu":
+        return Tiling(128, 64, 4, 1)
+    if torch.version.hip or torch.cuda.get_device_capability(device)[0] != 9 or width > 128:
+        return Tiling(64, 32, 4, 2)
+    return Tiling(128, 64, 8, 2) if by_block or call.mask is not None else Tiling(128, 128, 8, 3)
+
+
+class TritonBackend(Backend):
+    name = "triton"
+
+    def missing(self, device: torch.device) -> str | None:
+        if find_spec("triton") is None:
+            return "Triton is not installed; it comes with torch's XPU and CUDA builds"
+        if device.type == "cpu":
+            from triton import knobs
+
+            return None if knobs.runtime.interpret else "Triton needs a GPU"
+        if device.type not in LAUNCH_FLOPS:
+            return f"Triton does not run on {device.type}"
+        if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
+            return "Triton needs compute capability 8.0 or higher"
+        return None
+
+    def takes_int8(self, device: torch.device) -> bool:
+        return True
+
+    def run(self, call: Call) -> Result:
+        if call.q.is_cpu:
+            if call.v.dtype == torch.bfloat16:
+                raise TypeError("Triton's interpreter computes bfloat16 wrongly; use float16")
+            return launch(call)
+        with torch.accelerator.device_index(call.q.device.index):
+            # Triton keeps its scratch allocator in a context variable; ours must not replace the user's.
+            return contextvars.copy_context().run(launch, call)
+
+
+def launch(call: Call, tile: Tiling | None = None, fixed_shift: bool | None = None) -> Result:
+    import triton
+
+    from lightx2v_xpu.backends.triton_kernel import attention
+
+    batch, queries, heads, dim = call.q.shape
+    keys, kv_heads = call.k.shape[1:3]
+    width = max(triton.next_power_of_2(dim), 32)
+    tile = tile or tiling(call, width)
+    # The kernel takes row maxima before scaling, which is right only for a scale that is not negative.
+    q, k, v = map(_describable, (-call.q if call.scale < 0 else call.q, call.k, call.v))
+    mask = call.mask.view(torch.uint8) if call.mask is not None and call.mask.dtype == torch.bool else call.mask
+    index, counts, key_end = call.blocks or (None, None, None)
+    out, lse = empty_result(call)
+    strides = [None if x is None else x.stride() for x in (q, k, v, mask, index, counts)]
+
+    triton.set_allocator(lambda size, _alignment, _stream: q.new_empty(size, dtype=torch.int8))
+    programs = batch * heads * count_blocks(queries, tile.rows)
+    launches = int(4 * programs * tile.rows * keys * width / LAUNCH_FLOPS[q.device.type]) + 1
+    share = count_blocks(programs, launches)
+    for first in range(0, programs, share):
+        attention[(min(share, programs - first),)](
+            q, k, v, out, lse, mask, index, counts, key_end, *(call.scales or (None, None)), *strides,
+            first, queries, keys, heads, heads // kv_heads, abs(call.scale),
+            D=dim, CAUSAL=call.causal, FIXED_SHIFT=v.dtype == torch.bfloat16 if fixed_shift is None else fixed_shift,
+            BLOCK_M=tile.rows, BLOCK_N=tile.keys, BLOCK_D=width,
+            num_warps=tile.warps, num_stages=tile.stages, **dict(tile.options),
+        )  # fmt: skip
+    return Result(out, lse)
+
+
+def _describable(x: Tensor) -> Tensor:
+    """A tensor descriptor needs aligned rows that do not overlap."""
+    if x.stride(1) < x.shape[3]:
+        x = x.clone(memory_format=torch.contiguous_format)
+    return readable(x, DESCRIPTOR_ALIGNMENT)

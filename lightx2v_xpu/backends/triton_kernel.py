@@ -1,0 +1,155 @@
+"""Flash attention in portable Triton.
+
+One program takes BLOCK_M query rows of one head and walks its key blocks, BLOCK_N keys a step.
+
+The fast loop takes the whole blocks. With FIXED_SHIFT it subtracts the first block's row maximum
+from every score, so it needs no running maximum and never rescales the accumulator. That shift
+cannot exceed the true maximum, so nothing of weight underflows; an overflow leaves an infinity,
+which is seen afterwards. fp16 probabilities have too little range for it, and keep a running maximum.
+
+The careful loop, a textbook online softmax, takes the edge blocks, or all of them after an overflow.
+"""
+
+import triton
+import triton.language as tl
+
+from lightx2v_xpu.backends import contract
+
+QUERY_BLOCK = tl.constexpr(contract.QUERY_BLOCK)
+KEY_BLOCK = tl.constexpr(contract.KEY_BLOCK)
+LOG2_E = tl.constexpr(1.4426950408889634)
+LN_2 = tl.constexpr(0.6931471805599453)
+INF = tl.constexpr(float("inf"))
+# Sums below this leave room for the careful loop to add to them.
+SUM_LIMIT = tl.constexpr(1e37)
+
+
+@triton.jit
+def _rows(base, stride, length, D: tl.constexpr, ROWS: tl.constexpr, BLOCK_D: tl.constexpr):
+    """One head as a matrix. Reads past its edges give zeros, and writes there are dropped."""
+    return tl.make_tensor_descriptor(base, [length, D], [stride, 1], [ROWS, BLOCK_D])
+
+
+@triton.jit
+def _first_key(index, step, BLOCK_N: tl.constexpr):
+    n = step * BLOCK_N
+    if index is not None:
+        place = n // KEY_BLOCK
+        n += (tl.load(index + place) - place) * KEY_BLOCK
+    return n
+
+
+@triton.jit
+def _products(q, keys, n, row_scale, k_scales):
+    """Q K^T for the keys from n on, and the factor that makes each row of it scores."""
+    s = tl.dot(q, keys.load([n, 0]).T).to(tl.float32)
+    if k_scales is not None:
+        row_scale *= tl.load(k_scales + n // KEY_BLOCK)
+    return s, row_scale
+
+
+@triton.jit(do_not_specialize=["first_program", "queries", "keys", "heads", "group"])
+def attention(
+    Q, K, V, Out, Lse, Mask, Index, Counts, KeyEnd, QScales, KScales,
+    q_strides, k_strides, v_strides, mask_strides, index_strides, count_strides,
+    first_program, queries, keys, heads, group, scale,
+    D: tl.constexpr, CAUSAL: tl.constexpr, FIXED_SHIFT: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
+):  # fmt: skip
+    # Neighbouring programs share a head, so that its keys stay in cache.
+    program = first_program + tl.program_id(0)
+    tiles = tl.cdiv(queries, BLOCK_M)
+    m = program % tiles * BLOCK_M
+    b = (program // tiles // heads).to(tl.int64)
+    h = (program // tiles % heads).to(tl.int64)
+    kv = h // group
+    rows = m + tl.arange(0, BLOCK_M)
+    live = rows < queries
+
+    q = _rows(Q + b * q_strides[0] + h * q_strides[2], q_strides[1], queries, D, BLOCK_M, BLOCK_D).load([m, 0])
+    k_rows = _rows(K + b * k_strides[0] + kv * k_strides[2], k_strides[1], keys, D, BLOCK_N, BLOCK_D)
+    v_rows = _rows(V + b * v_strides[0] + kv * v_strides[2], v_strides[1], keys, D, BLOCK_N, BLOCK_D)
+
+    row_scale = tl.full([BLOCK_M], scale, tl.float32)
+    if QScales is not None:
+        row_scale *= tl.load(QScales + (b * heads + h) * queries + rows, live, 0.0)
+        KScales += (b * (heads // group) + kv) * tl.cdiv(keys, KEY_BLOCK)
+
+    if Index is not None:
+        block = (m // QUERY_BLOCK).to(tl.int64)
+        Index += b * index_strides[0] + h * index_strides[1] + block * index_strides[2]
+        Counts += b * count_strides[0] + h * count_strides[1] + block * count_strides[2]
+        whole = tl.load(Counts) * (KEY_BLOCK // BLOCK_N)
+        total = tl.load(Counts + 1) * (KEY_BLOCK // BLOCK_N)
+    else:
+        whole = (tl.minimum(keys, m) if CAUSAL else keys) // BLOCK_N
+        total = tl.cdiv(tl.minimum(keys, m + BLOCK_M) if CAUSAL else keys, BLOCK_N)
+        if Mask is not None:
+            whole *= 0
+
+    # The fast loop, with its shift in units of log2.
+    acc = tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
+    total_p = tl.zeros([BLOCK_M], tl.float32)
+    shift = tl.full([BLOCK_M], -INF, tl.float32)
+    log2_scale = row_scale * LOG2_E
+    if FIXED_SHIFT:  # noqa: SIM102 (only the outer test is made at compile time)
+        if whole > 0:
+            first, first_factor = _products(q, k_rows, _first_key(Index, 0, BLOCK_N), log2_scale, KScales)
+            shift = tl.max(first, 1) * first_factor
+    for step in range(whole):
+        n = _first_key(Index, step, BLOCK_N)
+        s, factor = _products(q, k_rows, n, log2_scale, KScales)
+        if not FIXED_SHIFT:
+            raised = tl.maximum(shift, tl.max(s, 1) * factor)
+            decay = tl.exp2(shift - raised)
+            acc *= decay[:, None]
+            total_p *= decay
+            shift = raised
+        p = tl.exp2(s * factor[:, None] - shift[:, None])
+        rounded = p.to(V.dtype.element_ty)
+        acc = tl.dot(rounded, v_rows.load([n, 0]), acc)
+        # Under a stale shift the largest weight is not exactly 1; its rounding must cancel in the division.
+        total_p += tl.sum(rounded.to(tl.float32) if FIXED_SHIFT else p, 1)
+
+    sound = tl.min((tl.sum(tl.abs(acc), 1) + total_p < SUM_LIMIT).to(tl.int32)) == 1
+    if not FIXED_SHIFT:  # rounding of a vast shift can also push every fp16 weight to zero
+        sound &= tl.min((total_p > 0.5).to(tl.int32)) == 1
+    acc = tl.where(sound, acc, 0.0)
+    total_p = tl.where(sound, total_p, 0.0)
+    shift = tl.where(sound, shift * LN_2, -INF)
+
+    # The careful loop works in natural units, in which the lowest finite mask value does not overflow.
+    for step in tl.range(tl.where(sound, whole, 0), total, num_stages=1):
+        n = _first_key(Index, step, BLOCK_N)
+        columns = n + tl.arange(0, BLOCK_N)
+        exists = columns < keys
+        v = v_rows.load([n, 0])
+        if KeyEnd is not None:
+            exists &= (step < whole) | (columns < tl.load(KeyEnd + b))
+            v = tl.where(exists[:, None], v, tl.zeros_like(v))
+        s, factor = _products(q, k_rows, tl.minimum(n, keys - 1), row_scale, KScales)
+        s *= factor[:, None]
+        allowed = live[:, None] & exists[None, :]
+        if CAUSAL:
+            allowed &= columns[None, :] <= rows[:, None]
+        if Mask is not None:
+            offsets = rows.to(tl.int64)[:, None] * mask_strides[2] + columns.to(tl.int64)[None, :] * mask_strides[3]
+            mask = tl.load(Mask + b * mask_strides[0] + h * mask_strides[1] + offsets, allowed, 0)
+            if Mask.dtype.element_ty == tl.uint8:
+                allowed = mask != 0
+            else:
+                s += mask.to(tl.float32)
+        s = tl.where(allowed, s, -INF)
+        raised = tl.maximum(shift, tl.max(s, 1))
+        finite = tl.where(raised == -INF, 0.0, raised)
+        decay = tl.exp2((shift - finite) * LOG2_E)
+        weights = tl.exp2((s - finite[:, None]) * LOG2_E).to(V.dtype.element_ty)
+        total_p = total_p * decay + tl.sum(weights.to(tl.float32), 1)
+        acc = tl.dot(weights, v, acc * decay[:, None])
+        shift = raised
+
+    total_p = tl.where(total_p == 0, 1.0, total_p)
+    head = b * queries * heads + h
+    out_rows = _rows(Out + head * D, heads * D, queries, D, BLOCK_M, BLOCK_D)
+    out_rows.store([m, 0], (acc / total_p[:, None]).to(Out.dtype.element_ty))
+    tl.store(Lse + head + rows.to(tl.int64) * heads, shift + tl.log(total_p), live)
