@@ -1,0 +1,1 @@
+"""Our attention against PyTorch's best, on real models' shapes."""
