@@ -1,12 +1,45 @@
 """What pyproject.toml cannot declare: the data folders and the optional CPU kernel."""
 
-from setuptools import find_packages, setup
+import sysconfig
+from pathlib import Path
+
+from setuptools import Extension, find_packages, setup
+from setuptools.command.build_ext import build_ext
 
 # Folders beside the package that install inside it.
 DATA = {"lightx2v_xpu.assets": "assets", "lightx2v_xpu.csrc": "csrc"}
+
+# A plain C library, loaded with ctypes, so one build serves every Python and every torch.
+CPU_KERNEL = Extension(
+    "lightx2v_xpu.backends._cpu_kernel",
+    sources=sorted(path.as_posix() for path in Path("csrc/cpu").glob("*.cpp")),
+    depends=sorted(path.as_posix() for path in Path("csrc/cpu").glob("*.h")),
+    language="c++",
+    optional=True,
+    py_limited_api=True,
+)
+
+
+class BuildKernel(build_ext):
+    def build_extension(self, ext: Extension) -> None:
+        if self.compiler.compiler_type == "msvc":
+            ext.extra_compile_args = ["/std:c++17", "/O2", "/openmp", "/Zc:preprocessor"]
+        else:
+            ext.extra_compile_args = ["-std=c++17", "-O2", "-g0", "-fopenmp", "-fno-strict-aliasing", "-fno-wrapv"]
+            ext.extra_link_args = ["-fopenmp"]
+        super().build_extension(ext)
+
+    def get_export_symbols(self, ext: Extension) -> list[str]:
+        """Not a Python module, so there is no PyInit function to export."""
+        return []
+
 
 setup(
     packages=[*find_packages(include=["lightx2v_xpu*"]), *DATA],
     package_dir={"lightx2v_xpu": "lightx2v_xpu", **DATA},
     package_data={package: ["**/*"] for package in DATA},
+    exclude_package_data={package: ["*.pyc"] for package in DATA},
+    ext_modules=[CPU_KERNEL] if sysconfig.get_platform().endswith(("x86_64", "amd64")) else [],
+    cmdclass={"build_ext": BuildKernel},
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

@@ -1,0 +1,20 @@
+// The kernel for AMX's bf16 and int8 tiles.
+#include "schedule.h"
+
+BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512dq,avx512bw,avx512vl,avx512vnni,avx512bf16,amx-tile,amx-bf16,amx-int8")
+namespace {
+#include "simd_avx512.h"
+#include "dot_avx512.h"
+#include "product.h"
+#include "tile_engine.h"
+#include "kernel.h"
+}  // namespace
+END_TARGET
+
+bool attend_amx(const Call& call) {
+    using Bf16 = TileEngine<Bf16Dot>;
+    using Int8 = TileEngine<Int8Dot>;
+    const bool int8 = call.q.type == kInt8;
+    if (call.v.type == kFloat16) return int8 ? attend<Int8, FloatEngine>(call) : attend_avx512(call);
+    return int8 ? attend<Int8, Bf16>(call) : attend<Bf16, Bf16>(call);
+}

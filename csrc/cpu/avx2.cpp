@@ -1,0 +1,14 @@
+// The kernel for AVX2, in floats.
+#include "schedule.h"
+
+BEGIN_TARGET("avx2,fma,f16c")
+namespace {
+#include "simd_avx2.h"
+#include "product.h"
+#include "kernel.h"
+}  // namespace
+END_TARGET
+
+bool attend_avx2(const Call& call) {
+    return attend<FloatEngine, FloatEngine>(call);
+}

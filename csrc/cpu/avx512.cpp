@@ -1,0 +1,14 @@
+// The kernel for AVX-512, in floats.
+#include "schedule.h"
+
+BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512dq,avx512bw,avx512vl")
+namespace {
+#include "simd_avx512.h"
+#include "product.h"
+#include "kernel.h"
+}  // namespace
+END_TARGET
+
+bool attend_avx512(const Call& call) {
+    return attend<FloatEngine, FloatEngine>(call);
+}

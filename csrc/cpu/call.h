@@ -1,0 +1,43 @@
+// What the Python launcher passes, and what each instruction set's build of the kernel exports.
+#pragma once
+
+#include <cstdint>
+
+constexpr int kQueryBlock = 128;
+constexpr int kKeyBlock = 64;
+
+// These two follow the order of `_TYPES` and `ISAS` in lightx2v_xpu/backends/cpu.py.
+enum Type : int64_t { kFloat16, kBFloat16, kFloat32, kBool, kInt8, kInt32 };
+enum Isa : int { kAvx2, kAvx512, kAvx512Bf16, kAmx };
+
+constexpr int size_of(Type type) { return type == kBool || type == kInt8 ? 1 : type <= kBFloat16 ? 2 : 4; }
+
+// A tensor of four dimensions, with strides in elements. `data` is null for an absent one.
+struct View {
+    const char* data;
+    Type type;
+    int64_t stride[4];
+
+    const char* at(int64_t i, int64_t j, int64_t k, int64_t l = 0) const {
+        return data + (i * stride[0] + j * stride[1] + k * stride[2] + l * stride[3]) * size_of(type);
+    }
+    int64_t pitch(int dimension) const { return stride[dimension] * size_of(type); }
+};
+
+// `Call` and `Result` of lightx2v_xpu/backends/contract.py. Every field is 8 bytes wide, so none is padded.
+struct Call {
+    View q, k, v, mask, index, counts;
+    const int32_t* key_end;
+    const float* q_scale;
+    const float* k_scale;
+    uint16_t* out;
+    float* lse;
+    int64_t batch, queries, keys, heads, kv_heads, head_dim, longest_list, causal, threads;
+    double scale;
+};
+
+// Each returns false if it ran out of memory.
+bool attend_avx2(const Call& call);
+bool attend_avx512(const Call& call);
+bool attend_avx512_bf16(const Call& call);
+bool attend_amx(const Call& call);

@@ -1,0 +1,84 @@
+// The standard headers, compiler differences and small helpers that the kernel uses.
+//
+// An instruction set's source file includes this first, and the kernel between BEGIN_TARGET and END_TARGET, in an
+// unnamed namespace. So no function that the linker may share between files holds an instruction that x86-64 lacks.
+#pragma once
+
+#include <immintrin.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+#include <cstring>
+#include <limits>
+#include <list>
+#include <memory>
+#include <mutex>
+#include <new>
+#include <thread>
+#include <type_traits>
+#include <vector>
+
+#include "call.h"
+
+#define PRAGMA(text) _Pragma(#text)
+#if defined(__clang__)
+#define BEGIN_TARGET(features) PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#define END_TARGET PRAGMA(clang attribute pop)
+#elif defined(__GNUC__)
+#define BEGIN_TARGET(features) PRAGMA(GCC push_options) PRAGMA(GCC target(features))
+#define END_TARGET PRAGMA(GCC pop_options)
+#else  // MSVC takes any intrinsic anywhere.
+#define BEGIN_TARGET(features)
+#define END_TARGET
+#endif
+
+#if defined(__GNUC__) || defined(__clang__)
+#define INLINE inline __attribute__((always_inline))
+#define NOINLINE __attribute__((noinline))
+#define UNROLL PRAGMA(GCC unroll 16)
+#else
+#define INLINE __forceinline
+#define NOINLINE __declspec(noinline)
+#define UNROLL
+#endif
+
+constexpr int kCacheLine = 64;
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+template <class T>
+constexpr T ceil_div(T x, int step) {
+    return (x + step - 1) / step;
+}
+
+template <class T>
+constexpr T round_up(T x, int step) {
+    return ceil_div(x, step) * step;
+}
+
+// Uninitialised memory that starts on a cache line.
+class Buffer {
+public:
+    explicit Buffer(size_t bytes) : data_(::operator new(bytes, std::align_val_t(kCacheLine))) {}
+    Buffer(const Buffer&) = delete;
+    ~Buffer() { ::operator delete(data_, std::align_val_t(kCacheLine)); }
+
+    template <class T>
+    T* as() const {
+        return static_cast<T*>(data_);
+    }
+
+private:
+    void* data_;
+};
+
+// Far keys have denormal weights, on which many processors are a hundred times slower. This flushes them to zero.
+class FlushDenormals {
+public:
+    FlushDenormals() : saved_(_mm_getcsr()) { _mm_setcsr(kFlushToZero | kDenormalsAreZero | kMaskExceptions); }
+    ~FlushDenormals() { _mm_setcsr(saved_); }
+
+private:
+    static constexpr unsigned kFlushToZero = 0x8000, kDenormalsAreZero = 0x40, kMaskExceptions = 0x1f80;
+    unsigned saved_;
+};
