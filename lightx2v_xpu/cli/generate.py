@@ -1,0 +1,79 @@
+"""Make a video from a prompt, or from a prompt and an image."""
+
+import argparse
+from pathlib import Path
+
+from lightx2v_xpu.cli.model_options import add_model_options, load
+from lightx2v_xpu.errors import UserError
+
+DEFAULT_MODEL = "Wan-AI/Wan2.1-T2V-1.3B-Diffusers"
+DEFAULT_OUTPUT = Path("video.mp4")
+SETTINGS = ("negative_prompt", "height", "width", "frames", "steps", "guidance", "fps", "seed")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("prompt", nargs="?", metavar="PROMPT", help="what the video shows")
+    source.add_argument("--prompts", type=Path, metavar="FILE", help="make a video for each line of a text file")
+    source.add_argument("--latents", type=Path, metavar="FILE", help="decode the latents that a failed run saved")
+    parser.add_argument(
+        "-o", "--output", type=Path, metavar="FILE.mp4", help="default: video.mp4, or the next free name"
+    )
+    existing = parser.add_mutually_exclusive_group()
+    existing.add_argument("--overwrite", action="store_true", help="replace files that exist")
+    existing.add_argument("--resume", action="store_true", help="skip the videos of a batch that exist")
+
+    video = parser.add_argument_group("video (each defaults to the model's own)")
+    video.add_argument("--image", type=Path, metavar="FILE", help="first frame, for an image-to-video model")
+    video.add_argument("--negative-prompt", metavar="TEXT")
+    for name in ("height", "width", "frames", "steps"):
+        video.add_argument(f"--{name}", type=int, metavar="N")
+    video.add_argument("--guidance", type=float, metavar="SCALE", help="1 turns it off, as distilled models need")
+    video.add_argument("--fps", type=float)
+    video.add_argument("--seed", type=int, default=0, metavar="N", help="default: 0")
+
+    add_model_options(parser, DEFAULT_MODEL, DEFAULT_MODEL)
+    parser.add_argument("--ring", type=int, metavar="N", help="under torchrun, the ring degree (default: the least)")
+
+
+def run(args: argparse.Namespace) -> int:
+    from lightx2v_xpu import generation
+
+    if args.latents:
+        (output,) = _outputs(args, 1)
+        video = generation.decode_latents(args.latents, args.model, args.device)
+        print(generation.save_video(video, output, args.overwrite))
+        return 0
+
+    prompts = generation.read_prompts(args.prompts) if args.prompts else [args.prompt]
+    shared = {name: getattr(args, name) for name in SETTINGS}
+    image = args.image and generation.read_image(args.image)
+    jobs = {
+        output: generation.Settings(prompt, image=image, **shared)
+        for prompt, output in zip(prompts, _outputs(args, len(prompts)), strict=True)
+        if not (args.resume and output.exists())
+    }
+    if not jobs:
+        return 0
+    pipe = load(args, settings=list(jobs.values()))
+    pipe.enable_xpu_sdp(tolerance=args.tolerance, backend=args.backend)
+    for output, settings in jobs.items():
+        video = generation.generate(pipe, settings, rescue=output.with_suffix(".latents.safetensors"))
+        print(generation.save_video(video, output, args.overwrite), flush=True)
+    return 0
+
+
+def _outputs(args: argparse.Namespace, count: int) -> list[Path]:
+    """Where each video goes, checked now so that no work is wasted. A batch is numbered from NAME-001.mp4."""
+    from lightx2v_xpu.generation import check_output, free_name
+
+    if args.resume and not args.prompts:
+        raise UserError("--resume continues a batch, so it needs --prompts.")
+    output = args.output or (DEFAULT_OUTPUT if args.prompts or args.overwrite else free_name(DEFAULT_OUTPUT))
+    check_output(output, args.overwrite or bool(args.prompts))
+    if not args.prompts:
+        return [output]
+    outputs = [output.with_stem(f"{output.stem}-{number:03}") for number in range(1, count + 1)]
+    for each in outputs:
+        check_output(each, args.overwrite or args.resume)
+    return outputs

@@ -1,0 +1,70 @@
+"""The options that say which model to load and how, for `generate` and `ui`."""
+
+import argparse
+from typing import Any
+
+from lightx2v_xpu.cli.options import add_attention_options
+
+PLANS = ("resident", "encoder-offload", "model-offload", "block-offload")
+LORA_TARGETS = {"lora": None, "lora_high_noise": "transformer", "lora_low_noise": "transformer_2"}
+
+
+def weighted_file(text: str) -> tuple[str, float]:
+    """FILE or FILE:WEIGHT. A drive letter's colon is never followed by a number alone."""
+    file, _, weight = text.rpartition(":")
+    try:
+        return (file, float(weight)) if file else (text, 1.0)
+    except ValueError:
+        return text, 1.0
+
+
+def add_model_options(parser: argparse.ArgumentParser, default: str | None, described: str) -> None:
+    model = parser.add_argument_group("model")
+    model.add_argument("--model", default=default, help=f"Hub name or folder of a pipeline (default: {described})")
+    model.add_argument(
+        "--transformer",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="safetensors or GGUF file, or owner/repository/file, to use as its transformer; twice for Wan 2.2",
+    )
+    lora: dict[str, Any] = {"action": "append", "default": [], "type": weighted_file, "metavar": "FILE[:WEIGHT]"}
+    model.add_argument("--lora", **lora, help="LoRA file, or owner/repository/file; may be repeated")
+    model.add_argument("--lora-high-noise", **lora, help="LoRA for Wan 2.2's first expert only")
+    model.add_argument("--lora-low-noise", **lora, help="LoRA for Wan 2.2's second expert only")
+    model.add_argument("--shift", type=float, help="the scheduler's flow shift, if a distilled LoRA names one")
+
+    speed = parser.add_argument_group("speed and memory")
+    add_attention_options(speed)  # type: ignore[arg-type]
+    speed.add_argument("--compile", action="store_true", help="compile the transformer's blocks; slower to start")
+    speed.add_argument("--int8", action="store_true", help="8-bit linear layers; best with --compile")
+    speed.add_argument("--step-cache", type=float, metavar="T", help="skip steps that change little, such as 0.1")
+    speed.add_argument("--dtype", choices=("bfloat16", "float16", "float32"), help="default: the device's fastest")
+    speed.add_argument("--plan", choices=PLANS, help="where weights are kept (default: the fastest that fits)")
+    speed.add_argument("--max-memory", type=float, metavar="GB", help="device memory to stay within")
+    speed.add_argument("--tile-vae", action=argparse.BooleanOptionalAction, help="default: when memory requires it")
+
+
+def load(args: argparse.Namespace, **overrides: Any) -> Any:
+    """The pipeline that the options describe."""
+    import torch
+
+    from lightx2v_xpu.generation import Lora, load_pipeline
+
+    names = (
+        "model",
+        "device",
+        "transformer",
+        "shift",
+        "compile",
+        "int8",
+        "step_cache",
+        "plan",
+        "max_memory",
+        "tile_vae",
+    )
+    loras = [Lora(*lora, target) for option, target in LORA_TARGETS.items() for lora in getattr(args, option)]
+    # Our kernels are 16-bit, so naming one settles the dtype even on a CPU that is faster in fp32.
+    dtype = args.dtype or ("bfloat16" if args.backend not in (None, "torch") else None)
+    options = {name: getattr(args, name) for name in names} | overrides
+    return load_pipeline(**options, loras=loras, dtype=dtype and getattr(torch, dtype))

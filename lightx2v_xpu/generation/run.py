@@ -1,0 +1,142 @@
+"""`generate`: the one function behind the command line, the demo and the web page."""
+
+import functools
+import itertools
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+import lightx2v_xpu
+from lightx2v_xpu.errors import UserError
+from lightx2v_xpu.generation import devices, families
+from lightx2v_xpu.generation.decoding import guarded_decode, replaced
+from lightx2v_xpu.generation.loading import origin_of
+from lightx2v_xpu.generation.placement import placement_of
+from lightx2v_xpu.generation.settings import Settings, call_arguments, resolve
+from lightx2v_xpu.generation.video import Video, to_bytes
+
+log = logging.getLogger(__name__)
+
+OnStep = Callable[[int, int], object]
+"""Called with (steps done, steps in all), first with 0. It may raise to stop the run."""
+
+
+def generate(
+    pipe: Any, settings: Settings, on_step: OnStep | None = None, *, rescue: str | Path | None = "latents.safetensors"
+) -> Video:
+    """Make one video with `pipe` as it is set up, accelerated or not.
+
+    A placed pipeline is planned for this size, and steps down a plan whenever memory runs out. If
+    decoding fails even in tiles, the latents are saved as `rescue`, or under the next free name.
+    """
+    settings = resolve(pipe, settings)
+    placement = placement_of(pipe)
+    with ExitStack() as stack:
+        on_step = on_step or stack.enter_context(progress_bar("Generating"))
+        while True:
+            if placement:
+                before = placement.summary
+                placement.fit(pipe, settings.size)
+                if placement.summary != before:
+                    log.info("Placed on %s", placement.summary)
+            try:
+                return _run(pipe, settings, on_step, Path(rescue) if rescue else None)
+            except (RuntimeError, MemoryError) as error:
+                if not (placement and devices.is_out_of_memory(error)):
+                    raise
+            # Out here the traceback, which holds the failed run's tensors, is gone.
+            devices.release_cache(placement.device)
+            placement.step_down(settings.size)
+
+
+@contextmanager
+def progress_bar(label: str) -> Iterator[OnStep]:
+    with tqdm(desc=label, unit="step") as bar:
+
+        def show(done: int, total: int) -> None:
+            bar.update(done - bar.n) if done else bar.reset(total)
+
+        yield show
+
+
+def _run(pipe: Any, settings: Settings, on_step: OnStep, rescue: Path | None) -> Video:
+    task = families.for_task(pipe, settings.image is not None)
+    metadata = _describe(pipe, settings)
+    earlier = lightx2v_xpu.report(pipe).calls
+    marks: list[float] = []
+
+    def watch(latents: Tensor) -> None:
+        done = len(marks)
+        total = max(done, getattr(task, "_num_timesteps", None) or metadata["steps"])
+        if not latents.isfinite().all():
+            remedy = " or --dtype bfloat16" if metadata["dtype"] == "float16" else ""
+            raise UserError(
+                f"The latents became NaN or infinite at step {done} of {total}, so the video would be black. "
+                f"Try lower guidance, lower LoRA weights{remedy} or --backend torch."
+            )
+        marks.append(time.perf_counter())
+        if done == total:  # In time for the decode, which may have to save it with the latents.
+            metadata.update(_attention(pipe, earlier))
+        on_step(done, total)
+
+    on_step(0, metadata["steps"])
+    marks.append(time.perf_counter())
+    try:
+        with _each_step(task, watch) as hook, guarded_decode(pipe.vae, rescue, metadata):
+            # The noise is drawn on the CPU, so that a seed means the same on every device.
+            generator = torch.Generator().manual_seed(settings.seed)
+            frames = task(**call_arguments(task, settings), **hook, generator=generator, output_type="np")[0][0]
+    except BaseException:
+        task.maybe_free_model_hooks()  # Or the step cache would carry this run into the next.
+        raise
+    seconds = time.perf_counter() - marks[0]
+    return Video(to_bytes(frames), metadata, seconds, tuple(b - a for a, b in itertools.pairwise(marks)))
+
+
+@contextmanager
+def _each_step(pipe: Any, watch: Callable[[Tensor], None]) -> Iterator[dict[str, Any]]:
+    """Show `watch` the latents after each step, in place of the pipeline's bar. Yields arguments for the call."""
+
+    def callback(_pipe: Any, _step: int, _timestep: Any, tensors: dict[str, Any]) -> dict[str, Any]:
+        watch(tensors["latents"])
+        return tensors
+
+    @functools.wraps(plain_step := pipe.scheduler.step)
+    def step(*arguments: Any, **options: Any) -> Any:
+        result = plain_step(*arguments, **options)
+        watch(result[0])
+        return result
+
+    with replaced(pipe, "_progress_bar_config", {"disable": True}):
+        if "callback_on_step_end" in families.parameters(pipe):
+            yield {"callback_on_step_end": callback}
+        else:
+            with replaced(pipe.scheduler, "step", step):
+                yield {}
+
+
+def _describe(pipe: Any, settings: Settings) -> dict[str, Any]:
+    placement = placement_of(pipe)
+    return {
+        **vars(settings),
+        "image": settings.image is not None,
+        **origin_of(pipe),
+        "vae": type(pipe.vae).__name__,
+        "dtype": str(next(iter(families.denoisers(pipe).values())).dtype).removeprefix("torch."),
+        "placement": placement and placement.summary,
+        "version": lightx2v_xpu.__version__,
+    }
+
+
+def _attention(pipe: Any, earlier: dict[str, int]) -> dict[str, Any]:
+    """The attention calls that each back end has served since `earlier`."""
+    now = lightx2v_xpu.report(pipe)
+    return {"backend": dict(Counter(now.calls) - Counter(earlier)) or "stock", "tolerance": now.tolerance}

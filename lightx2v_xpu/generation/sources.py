@@ -1,0 +1,67 @@
+"""Finding a model's files, in a folder or on the Hugging Face Hub."""
+
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from lightx2v_xpu.errors import UserError
+
+log = logging.getLogger(__name__)
+
+
+def first_line(error: BaseException) -> str:
+    return next((line.strip() for line in str(error).splitlines() if line.strip()), type(error).__name__)[:300]
+
+
+@contextmanager
+def loading(what: str) -> Iterator[None]:
+    """Turn the many ways in which weights fail to load into one line that names `what`."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        log.debug("Loading %s failed", what, exc_info=True)
+        raise UserError(f"Cannot load {what}: {first_line(error)}") from error
+
+
+def model_file(model: str, name: str) -> Path:
+    """One file of a model, which is a folder or a name on the Hub."""
+    from huggingface_hub import errors, hf_hub_download
+
+    if Path(model).is_dir():
+        if not (path := Path(model, name)).is_file():
+            raise UserError(f"{model} is not a diffusers pipeline: it has no {name}.")
+        return path
+    if Path(model).is_file():
+        raise UserError(f"{model} is a single file. Pass it as --transformer, and its pipeline as --model.")
+    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", model, re.ASCII):
+        raise UserError(f"There is no folder {model}, and it is not a Hub name such as owner/model.")
+    try:
+        return Path(hf_hub_download(model, name))
+    except errors.GatedRepoError:
+        raise UserError(f"{model} is gated. Accept its licence on the Hub, then run `hf auth login`.") from None
+    except errors.RepositoryNotFoundError:
+        raise UserError(f"There is no folder {model}, and no public model of that name on the Hub.") from None
+    except errors.LocalEntryNotFoundError:
+        raise UserError(
+            f"There is no folder {model}, and the Hub cannot be reached to download it. Check the connection."
+        ) from None
+    except errors.EntryNotFoundError:
+        raise UserError(f"{model} has no {name}. A pipeline must be in diffusers' format.") from None
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot download {model}: {first_line(error)}") from None
+
+
+def weights_file(source: str | Path) -> Path:
+    """A safetensors or GGUF file, given as a path or as owner/repository/file on the Hub."""
+    path = Path(source).expanduser()
+    if path.suffix not in (".safetensors", ".gguf"):
+        raise UserError(f"{source} must be a .safetensors or .gguf file.")
+    if path.is_file():
+        return path
+    if path.is_absolute() or len(path.parts) < 3 or Path(path.parts[0]).exists():
+        raise UserError(f"There is no file {source}.")
+    return model_file("/".join(path.parts[:2]), "/".join(path.parts[2:]))
