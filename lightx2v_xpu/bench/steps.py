@@ -1,6 +1,7 @@
 """A whole forward pass: stock and ours, eager and with compiled blocks."""
 
 from functools import partial
+from statistics import fmean
 from typing import Any
 
 from torch import Tensor
@@ -45,4 +46,9 @@ def measure_step(case: Case, settings: Settings) -> list[Row]:
 
 
 def _served(model: Any) -> dict[str, Any]:
-    return {"backend": "+".join(sorted(report(model).backends))}
+    found = report(model)
+    served = {"backend": "+".join(found.calls), "reason": "; ".join(found.reasons) or None}
+    if densities := [layer.density for layer in found.layers if layer.density is not None]:
+        precisions = {precision for layer in found.layers for precision in layer.precisions}
+        return served | {"density": fmean(densities), "precision": "/".join(sorted(precisions))}
+    return served

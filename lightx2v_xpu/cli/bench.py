@@ -47,13 +47,13 @@ def _cases(args: argparse.Namespace, size: str) -> list[cases.Case]:
 def run(args: argparse.Namespace) -> int:
     if args.rounds < 1 or not 0 <= args.seconds < math.inf:
         raise UserError(f"--rounds must be 1 or more and --seconds 0 or more; got {args.rounds} and {args.seconds}")
-    import torch
 
     from lightx2v_xpu import backends
     from lightx2v_xpu.bench.figures import Settings
     from lightx2v_xpu.bench.run import Run, size_for
+    from lightx2v_xpu.generation.devices import pick_device
 
-    device = torch.device(args.device or torch.accelerator.current_accelerator(check_available=True) or "cpu")
+    device = pick_device(args.device)
     if args.backend and (missing := backends.get(args.backend).missing(device)):
         raise UserError(f"back end {args.backend} cannot run on {device}: {missing}")
     chosen = _cases(args, args.size or size_for(device))

@@ -1,20 +1,11 @@
-"""The choice of back end for `backend=None`."""
+"""The choice of back end for `backend=None`: the fastest one that is correct, PyTorch included.
 
-from collections.abc import Callable
+A call belongs to a class (`kinds`). For the first call of a class, each kernel is checked against
+the reference (`check`, in a child process where a fault could end the job: `isolation`), and those
+that pass race PyTorch (`contest`) on a part of that very call (`probe`). The result is kept on disk
+(`store`) and shared between ranks (`ranks`); `chooser` ties these together.
+"""
 
-from lightx2v_xpu import backends
-from lightx2v_xpu.backends.contract import Call, Result
+from lightx2v_xpu.attention.choice.chooser import block_list_backend, choose, follow
 
-CANDIDATES = {"xpu": ("xe", "triton"), "cuda": ("triton",), "cpu": ("cpu",)}
-
-
-def choose(call: Call, run: Callable[[str, Call], Result]) -> tuple[str, str | None]:
-    """The back end for `call`, and the reason if that is PyTorch."""
-    name = block_list_backend(call)
-    return (name, None) if name else ("torch", f"no kernel runs on {call.v.device}")
-
-
-def block_list_backend(call: Call) -> str | None:
-    """The fastest kernel that takes block lists, if there is one."""
-    device = call.v.device
-    return next((name for name in CANDIDATES.get(device.type, ()) if not backends.get(name).missing(device)), None)
+__all__ = ["block_list_backend", "choose", "follow"]

@@ -1,0 +1,93 @@
+"""Checks and choices on disk: one file for each combination of device, driver and software.
+
+Nothing here raises. A cache that is damaged, read-only or locked only costs a new measurement.
+"""
+
+import hashlib
+import json
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
+from pathlib import Path
+
+import platformdirs
+import torch
+from filelock import FileLock, Timeout
+
+from lightx2v_xpu import backends
+from lightx2v_xpu.attention.choice import machine
+
+logger = logging.getLogger(__name__)
+
+FORMAT = 1
+FOLDER_VARIABLE = "LIGHTX2V_XPU_CACHE"
+# After this long, the process that holds the lock is taken to be suspended.
+LONGEST_WAIT = 400.0
+
+
+def folder() -> Path:
+    return Path(os.environ.get(FOLDER_VARIABLE) or platformdirs.user_cache_path("lightx2v-xpu", appauthor=False))
+
+
+class Store:
+    """A table of text by text."""
+
+    def __init__(self, device: torch.device, kernels: dict[str, str]) -> None:
+        """`kernels` names the variant of each kernel that can run: installing one makes earlier choices stale."""
+        self._identity = {
+            "format": FORMAT,
+            "hardware": machine.hardware(device),
+            "versions": machine.versions(),
+            "kernels": kernels,
+            "code": _code_digest(),
+        }
+        self.key = hashlib.sha256(json.dumps(self._identity, sort_keys=True).encode()).hexdigest()[:16]
+        self.path = folder() / "choices" / f"{device.type}-{self.key}.json"
+
+    def read(self) -> dict[str, str]:
+        with suppress(OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
+            content = json.loads(self.path.read_bytes())
+            if content["identity"] == self._identity:
+                return {key: value for key, value in content["entries"].items() if isinstance(value, str)}
+        return {}
+
+    def add(self, key: str, value: str) -> None:
+        entries = self.read()
+        if entries.get(key) == value:
+            return
+        content = {"identity": self._identity, "entries": entries | {key: value}}
+        draft = self.path.with_suffix(f".{os.getpid()}.tmp")
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            draft.write_text(json.dumps(content, indent=1, sort_keys=True))
+            draft.replace(self.path)
+        except OSError as error:
+            logger.info("The choice of attention back end could not be saved, and will be made again: %s", error)
+            with suppress(OSError):
+                draft.unlink()
+
+    @contextmanager
+    def exclusive(self) -> Iterator[None]:
+        """Keep other processes from measuring meanwhile: they would spoil the timing, and might disagree."""
+        lock = FileLock(self.path.with_suffix(".lock"))
+        with ExitStack() as held:
+            with suppress(OSError, NotImplementedError):
+                try:
+                    held.enter_context(lock.acquire(timeout=1))
+                except Timeout:
+                    logger.warning("Waiting for another process that is choosing an attention back end")
+                    held.enter_context(lock.acquire(timeout=LONGEST_WAIT))
+            yield
+
+
+@cache
+def _code_digest() -> str:
+    """Of the launchers and their binaries, which change between installations from git with one version."""
+    digest = hashlib.sha256()
+    for path in sorted(Path(backends.__file__).parent.rglob("*")):
+        if "__pycache__" not in path.parts:
+            with suppress(OSError):
+                digest.update(path.read_bytes())
+    return digest.hexdigest()[:16]
