@@ -11,7 +11,7 @@ namespace {
 }  // namespace
 END_TARGET
 
-bool attend_amx(const Call& call) {
+int64_t attend_amx(const Call& call) {
     using Bf16 = TileEngine<Bf16Dot>;
     using Int8 = TileEngine<Int8Dot>;
     const bool int8 = call.q.type == kInt8;

@@ -9,6 +9,6 @@ namespace {
 }  // namespace
 END_TARGET
 
-bool attend_avx512(const Call& call) {
+int64_t attend_avx512(const Call& call) {
     return attend<FloatEngine, FloatEngine>(call);
 }

@@ -10,7 +10,7 @@ namespace {
 }  // namespace
 END_TARGET
 
-bool attend_avx512_bf16(const Call& call) {
+int64_t attend_avx512_bf16(const Call& call) {
     using Bf16 = RegisterEngine<Bf16Dot>;
     using Int8 = RegisterEngine<Int8Dot>;
     const bool int8 = call.q.type == kInt8;

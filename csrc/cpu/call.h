@@ -34,10 +34,13 @@ struct Call {
     float* lse;
     int64_t batch, queries, keys, heads, kv_heads, head_dim, longest_list, causal, threads;
     double scale;
+    char* workspace;  // passed apart from the rest; starts on a cache line
 };
 
-// Each returns false if it ran out of memory.
-bool attend_avx2(const Call& call);
-bool attend_avx512(const Call& call);
-bool attend_avx512_bf16(const Call& call);
-bool attend_amx(const Call& call);
+// Without a workspace, each returns the bytes that it needs. With one it computes the call, and returns 0.
+// It returns `kOutOfMemory` if it could not get the threads' own buffers.
+constexpr int64_t kOutOfMemory = -1;
+int64_t attend_avx2(const Call& call);
+int64_t attend_avx512(const Call& call);
+int64_t attend_avx512_bf16(const Call& call);
+int64_t attend_amx(const Call& call);

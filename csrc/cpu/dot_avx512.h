@@ -25,5 +25,14 @@ private:
 // `a` is unsigned and `b` is signed.
 struct Int8Dot {
     static constexpr int kPerWord = 4;
-    static INLINE Vec step(Vec a, Vec b, Vec sum) { return words(_mm512_dpbusd_epi32(bits(sum), bits(a), bits(b))); }
+
+    static INLINE Vec step(Vec a, Vec b, Vec sum) {
+#if defined(__GNUC__) && !defined(__clang__)
+        // Given the intrinsic, GCC copies every accumulator to the stack on every step.
+        __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+        return sum;
+#else
+        return words(_mm512_dpbusd_epi32(bits(sum), bits(a), bits(b)));
+#endif
+    }
 };

@@ -10,8 +10,6 @@
 #include "layout.h"
 #include "softmax.h"
 
-constexpr int kMostTaskRows = 256;
-
 template <class Score, class Value>
 class Worker {
     static constexpr bool kInt8 = Score::kPerWord == 4;
@@ -290,20 +288,18 @@ template <class Score, class Value>
 NOINLINE void work(const Call& call, Schedule& schedule, KeyCache& cache) {
     const FlushDenormals flush;
     Worker<Score, Value> worker(call, schedule.task_rows);
-    PackedHead* head = nullptr;
+    KeyCache::Lease lease(cache);
     for (int64_t first, end; schedule.next_run(first, end);) {
-        head = cache.exchange(head, first / schedule.per_kv_head);
+        PackedHead& head = lease.of(first / schedule.per_kv_head);
         for (int64_t number = first; number < end; ++number) {
             // A run that spans heads has them to itself, so it can go on in the same memory without a lock.
-            if (number > first && number % schedule.per_kv_head == 0) head->clear();
-            worker.run(schedule.task(number), *head);
+            if (number > first && number % schedule.per_kv_head == 0) head.clear();
+            worker.run(schedule.task(number), head);
         }
     }
 }
 
 template <class Score, class Value>
-bool attend(const Call& call) {
-    Schedule schedule(call, kMostTaskRows);
-    KeyCache cache(cache_ids(call), cache_capacity(call), Worker<Score, Value>::block_bytes(call));
-    return run_team(work<Score, Value>, call, schedule, cache);
+int64_t attend(const Call& call) {
+    return launch(call, work<Score, Value>, Worker<Score, Value>::block_bytes(call));
 }

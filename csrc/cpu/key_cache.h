@@ -6,10 +6,10 @@
 
 #include "support.h"
 
-class PackedHead {
+class alignas(kCacheLine) PackedHead {
 public:
-    PackedHead(int64_t ids, int64_t capacity, size_t block_bytes)
-        : places_(ids), ids_(capacity), data_(capacity * block_bytes), block_bytes_(block_bytes) {}
+    PackedHead(char* memory, int64_t ids, int64_t capacity, int64_t block_bytes)
+        : places_(ids), ids_(capacity), data_(memory), block_bytes_(block_bytes) {}
 
     // Where to pack block `id`, to be followed by `publish`; or null, if a thread already has the job.
     float* claim(int64_t id, int& place) {
@@ -38,33 +38,61 @@ private:
     friend class KeyCache;
     static constexpr int kAbsent = 0, kPacking = -1;  // any other state is the place plus one
 
-    float* block(int place) const { return reinterpret_cast<float*>(data_.as<char>() + place * block_bytes_); }
+    float* block(int place) const { return reinterpret_cast<float*>(data_ + place * block_bytes_); }
 
     std::vector<std::atomic<int>> places_;
     std::vector<int64_t> ids_;
     std::atomic<int> used_{0};
-    Buffer data_;
-    size_t block_bytes_;
+    char* data_;
+    int64_t block_bytes_;
     int64_t head_ = -1;
-    int users_ = 0;
+    std::atomic<int> users_{0};
 };
 
 class KeyCache {
 public:
-    // A head has up to `capacity` of the blocks numbered below `ids`.
-    KeyCache(int64_t ids, int64_t capacity, size_t block_bytes)
-        : ids_(ids), capacity_(capacity), block_bytes_(block_bytes) {}
+    // `memory` holds `heads` heads. Each has up to `capacity` of the blocks numbered below `ids`.
+    KeyCache(char* memory, int64_t heads, int64_t ids, int64_t capacity, int64_t block_bytes)
+        : memory_(memory), most_heads_(heads), ids_(ids), capacity_(capacity), block_bytes_(block_bytes) {}
 
-    // Trades `held`, which may be null, for the blocks of `head`.
-    PackedHead* exchange(PackedHead* held, int64_t head) {
-        if (held && held->head_ == head) return held;
+    // One thread's hold on one head at a time.
+    class Lease {
+    public:
+        explicit Lease(KeyCache& cache) : cache_(cache) {}
+        Lease(const Lease&) = delete;
+        ~Lease() { release(); }
+
+        PackedHead& of(int64_t head) {
+            if (held_ && held_->head_ == head) return *held_;
+            PackedHead* const last = held_;
+            release();
+            while (!(held_ = cache_.acquire(head, last))) std::this_thread::yield();
+            return *held_;
+        }
+
+    private:
+        void release() {
+            if (held_) --held_->users_;
+            held_ = nullptr;
+        }
+
+        KeyCache& cache_;
+        PackedHead* held_ = nullptr;
+    };
+
+private:
+    // Null if all the memory is in use for other heads. `last` is preferred, being in the core's own cache.
+    PackedHead* acquire(int64_t head, PackedHead* last) {
         const std::lock_guard<std::mutex> lock(mutex_);
-        // The thread's last head comes first, being in its core's cache.
-        PackedHead* chosen = held && --held->users_ == 0 ? held : nullptr;
+        PackedHead* chosen = last && last->users_ == 0 ? last : nullptr;
         for (PackedHead& other : heads_) {
             if (other.head_ == head || (!chosen && other.users_ == 0)) chosen = &other;
         }
-        if (!chosen) chosen = &heads_.emplace_back(ids_, capacity_, block_bytes_);
+        if (!chosen) {
+            const auto count = int64_t(heads_.size());
+            if (count == most_heads_) return nullptr;
+            chosen = &heads_.emplace_back(memory_ + count * capacity_ * block_bytes_, ids_, capacity_, block_bytes_);
+        }
         if (chosen->head_ != head) {
             chosen->clear();
             chosen->head_ = head;
@@ -73,9 +101,8 @@ public:
         return chosen;
     }
 
-private:
-    int64_t ids_, capacity_;
-    size_t block_bytes_;
+    char* memory_;
+    int64_t most_heads_, ids_, capacity_, block_bytes_;
     std::mutex mutex_;
     std::list<PackedHead> heads_;
 };

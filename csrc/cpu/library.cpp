@@ -7,6 +7,7 @@
 #define EXPORT extern "C" __attribute__((visibility("default")))
 #endif
 
+#include <cstddef>
 #include <cstring>
 #ifdef _MSC_VER
 #include <intrin.h>
@@ -83,10 +84,11 @@ EXPORT bool lightx2v_supports(Isa isa) {
     return false;
 }
 
-// Computes the `Call` at `packed`, which need not be aligned. Returns false if memory ran out.
-EXPORT bool lightx2v_attend(Isa isa, const void* packed) {
-    static constexpr bool (*kKernels[])(const Call&) = {attend_avx2, attend_avx512, attend_avx512_bf16, attend_amx};
+// Passes the `Call` at `packed`, which need not be aligned, to the kernel for `isa`.
+EXPORT int64_t lightx2v_attend(Isa isa, const void* packed, char* workspace) {
+    static constexpr int64_t (*kKernels[])(const Call&) = {attend_avx2, attend_avx512, attend_avx512_bf16, attend_amx};
     Call call;
-    std::memcpy(&call, packed, sizeof call);
+    std::memcpy(&call, packed, offsetof(Call, workspace));
+    call.workspace = workspace;
     return kKernels[isa](call);
 }

@@ -6,6 +6,9 @@
 #include "key_cache.h"
 #include "support.h"
 
+constexpr int kFewestTaskRows = 64;  // a whole number of strips on every instruction set
+constexpr int kMostTaskRows = 256;
+
 struct Task {
     int64_t b, h, kv_head, first_row;
     int rows;
@@ -13,18 +16,16 @@ struct Task {
 
 class Schedule {
 public:
-    static constexpr int kFewestRows = 64;  // a whole number of strips on every instruction set
-
-    Schedule(const Call& call, int most_rows) : call_(call), group_(call.heads / call.kv_heads) {
+    explicit Schedule(const Call& call) : call_(call), group_(call.heads / call.kv_heads) {
         const bool one_list = !call.index.data || (call.index.stride[2] == 0 && call.counts.stride[2] == 0);
-        task_rows = one_list ? most_rows : kQueryBlock;
+        task_rows = one_list ? kMostTaskRows : kQueryBlock;
         const int64_t all_heads = call.batch * call.heads;
         const int64_t keys = call.index.data ? call.longest_list * kKeyBlock : call.keys;
         const double row_work = double(std::max<int64_t>(keys, kKeyBlock)) * double(call.head_dim);
         // All threads or one: OpenMP ends the threads that a smaller team leaves out, and they are PyTorch's too.
         threads = double(all_heads * call.queries) * row_work < kParallelWork ? 1 : int(call.threads);
         const int64_t enough = threads == 1 ? 1 : kTasksPerThread * threads;
-        while (task_rows > kFewestRows && all_heads * ceil_div(call.queries, task_rows) < enough) task_rows /= 2;
+        while (task_rows > kFewestTaskRows && all_heads * ceil_div(call.queries, task_rows) < enough) task_rows /= 2;
         per_head_ = ceil_div(call.queries, task_rows);
         task_rows = int(std::min<int64_t>(task_rows, call.queries));
         per_kv_head = per_head_ * group_;
@@ -33,6 +34,9 @@ public:
         const int64_t most_kv_heads = call.batch * call.kv_heads / enough;
         const auto wanted = int64_t(kRunWork / (double(group_ * call.queries) * row_work));
         run_ = std::max<int64_t>(1, std::min(wanted, most_kv_heads) * per_kv_head);
+        // The heads that consecutive tasks can span, and one for a thread that has fallen behind.
+        const int64_t spanned = run_ > 1 ? threads : (threads - 1) / per_kv_head + 3;
+        live_kv_heads = std::min({spanned, int64_t(threads), call.batch * call.kv_heads});
     }
 
     // Takes the next run of tasks: either one task, or all those of some short K and V heads.
@@ -50,7 +54,8 @@ public:
     }
 
     int threads, task_rows;
-    int64_t per_kv_head;
+    int64_t per_kv_head;    // tasks
+    int64_t live_kv_heads;  // that may be packed at one time
 
 private:
     static constexpr int kTasksPerThread = 12;
@@ -61,21 +66,6 @@ private:
     int64_t group_, per_head_, total_, run_;
     alignas(kCacheLine) std::atomic<int64_t> next_{0};
 };
-
-// Runs `work` on each of the schedule's threads. Returns false if any ran out of memory.
-inline bool run_team(void (*work)(const Call&, Schedule&, KeyCache&), const Call& call, Schedule& schedule,
-                     KeyCache& cache) {
-    std::atomic<bool> ok{true};
-#pragma omp parallel num_threads(schedule.threads)
-    {
-        try {
-            work(call, schedule, cache);
-        } catch (const std::bad_alloc&) {
-            ok = false;
-        }
-    }
-    return ok;
-}
 
 struct Visit {
     int64_t id;  // in the key cache
@@ -93,7 +83,7 @@ inline int64_t cache_capacity(const Call& call) {
     if (!call.index.data) return cache_ids(call);
     const int64_t lists = (call.index.stride[1] ? call.heads / call.kv_heads : 1) *
                           (call.index.stride[2] ? ceil_div(call.queries, kQueryBlock) : 1);
-    return std::min(cache_ids(call), lists * call.longest_list + (call.key_end != nullptr));
+    return std::min(cache_ids(call), lists * call.longest_list + 1);
 }
 
 inline void list_visits(const Call& call, const Task& task, std::vector<Visit>& visits) {
@@ -116,4 +106,24 @@ inline void list_visits(const Call& call, const Task& task, std::vector<Visit>& 
         const bool cut = end < std::min(first + kKeyBlock, call.keys);
         visits.push_back({cut ? cache_ids(call) - 1 : block, first, int(std::min<int64_t>(kKeyBlock, end - first)), edge});
     }
+}
+
+// Runs `work` on each of the call's threads, and returns what call.h says.
+inline int64_t launch(const Call& call, void (*work)(const Call&, Schedule&, KeyCache&), int64_t block_bytes) {
+    Schedule schedule(call);
+    const int64_t workspace_bytes = schedule.live_kv_heads * cache_capacity(call) * block_bytes;
+    if (!call.workspace) return workspace_bytes;
+    use_huge_pages(call.workspace, workspace_bytes);
+    use_huge_pages(call.out, call.batch * call.queries * call.heads * call.head_dim * size_of(call.v.type));
+    KeyCache cache(call.workspace, schedule.live_kv_heads, cache_ids(call), cache_capacity(call), block_bytes);
+    std::atomic<int64_t> status{0};
+#pragma omp parallel num_threads(schedule.threads)
+    {
+        try {
+            work(call, schedule, cache);
+        } catch (const std::bad_alloc&) {
+            status = kOutOfMemory;
+        }
+    }
+    return status;
 }

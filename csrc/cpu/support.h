@@ -19,6 +19,10 @@
 #include <type_traits>
 #include <vector>
 
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
 #include "call.h"
 
 #define PRAGMA(text) _Pragma(#text)
@@ -71,6 +75,16 @@ public:
 private:
     void* data_;
 };
+
+// A hint for fresh memory. Taking its page faults 4 KB at a time can cost more than attending to a few keys.
+inline void use_huge_pages([[maybe_unused]] void* start, [[maybe_unused]] int64_t bytes) {
+#ifdef MADV_HUGEPAGE
+    constexpr int kHugePage = 2 << 20;
+    const uintptr_t address = reinterpret_cast<uintptr_t>(start);
+    const uintptr_t first = round_up(address, kHugePage), end = (address + bytes) / kHugePage * kHugePage;
+    if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+#endif
+}
 
 // Far keys have denormal weights, on which many processors are a hundred times slower. This flushes them to zero.
 class FlushDenormals {

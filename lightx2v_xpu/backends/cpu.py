@@ -3,7 +3,7 @@
 import ctypes
 import platform
 import struct
-from functools import cache
+from functools import cache, partial
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 
@@ -29,8 +29,9 @@ LIBRARY = Path(__file__).with_name("_cpu_kernel" + (".abi3.so" if ".so" in EXTEN
 def _load(path: Path) -> ctypes.CDLL:
     library = ctypes.CDLL(str(path))
     library.lightx2v_supports.argtypes = (ctypes.c_int,)
-    library.lightx2v_attend.argtypes = (ctypes.c_int, ctypes.c_char_p)
-    library.lightx2v_supports.restype = library.lightx2v_attend.restype = ctypes.c_bool
+    library.lightx2v_supports.restype = ctypes.c_bool
+    library.lightx2v_attend.argtypes = (ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)
+    library.lightx2v_attend.restype = ctypes.c_int64
     return library
 
 
@@ -100,6 +101,8 @@ class CpuBackend(Backend):
             batch, queries, keys, heads, kv_heads, head_dim, 0 if index is None else index.shape[-1],
             call.causal, torch.get_num_threads(), call.scale,
         )  # fmt: skip
-        if not self._library.lightx2v_attend(ISAS.index(self.isa), packed):
+        attend = partial(self._library.lightx2v_attend, ISAS.index(self.isa), packed)
+        workspace = v.new_empty(attend(None), dtype=torch.uint8)
+        if attend(workspace.data_ptr()):
             raise MemoryError(f"not enough memory to attend to {keys} keys of {head_dim} channels")
         return result
