@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 CANDIDATES = {"xpu": ("xe", "triton"), "cuda": ("triton",), "cpu": ("cpu",)}
 # A kernel must beat PyTorch by this much, since other calls of the class may favour it less.
 LEAD = 1.03
-PASSED = "passed"
+PASSED, FAILED = "passed", "failed: "
 SLOWER = "it is no faster than PyTorch for such calls"
 
 Choice = tuple[str, str | None]
@@ -100,9 +100,13 @@ class Chooser:
                 continue
             key = f"check {name}: {variant}"
             if key not in self._verdicts:
-                saved = self.store.read().get(key)
-                found = Verdict(None if saved == PASSED else saved) if saved else self.run_check(name, variant)
-                self._note(name, key, found)
+                saved = self.store.read().get(key, "")
+                if saved == PASSED:
+                    self._verdicts[key] = Verdict()
+                elif saved.startswith(FAILED):
+                    self._note(name, key, Verdict(saved.removeprefix(FAILED)))
+                else:
+                    self._note(name, key, self.run_check(name, variant))
             if self._verdicts[key].fault:
                 return self._verdicts[key]
         return Verdict()
@@ -110,7 +114,7 @@ class Chooser:
     def _note(self, name: str, key: str, verdict: Verdict) -> None:
         self._verdicts[key] = verdict
         if verdict.lasting:
-            self.store.add(key, verdict.fault or PASSED)
+            self.store.add(key, FAILED + verdict.fault if verdict.fault else PASSED)
         if verdict.fault:
             logger.warning(
                 "Passing over the %s attention back end: %s. See `lightx2v-xpu doctor`.", name, verdict.fault

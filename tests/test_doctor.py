@@ -1,0 +1,34 @@
+"""What `doctor` says of kernels that misbehave is tested with the choice, in attention/choice."""
+
+import json
+from unittest import mock
+
+import torch
+
+from lightx2v_xpu import backends, doctor
+from lightx2v_xpu.attention.choice import machine
+from lightx2v_xpu.cli import main
+from tests.attention.choice.fakes import CPU, make_call
+
+
+def test_json_holds_versions_checks_and_speeds(capsys):
+    with mock.patch.object(doctor, "typical", return_value=make_call()), mock.patch.object(doctor, "HEAD_DIM", 16):
+        main(["doctor", "--device", "cpu", "--full", "--json"])
+    findings = json.loads(capsys.readouterr().out)
+    assert findings["versions"]["torch"] == torch.__version__
+    (device,) = findings["devices"]
+    kernel, pytorch = device["backends"]
+    assert (kernel["missing"], kernel["faults"]) == (backends.get("cpu").missing(CPU), {})
+    assert kernel["missing"] or "bfloat16, head dim 16, block lists" in kernel["passed"]
+    assert set(pytorch["tflops"]) == {"float16", "bfloat16"}
+
+
+def test_an_unusable_gpu_and_a_broken_driver_are_findings(capsys):
+    with (
+        mock.patch.object(doctor, "unusable_intel_gpu", return_value="Install torch's XPU build."),
+        mock.patch.object(machine, "hardware", side_effect=RuntimeError("device lost")),
+    ):
+        assert main(["doctor"]) == 1
+    text = capsys.readouterr().out
+    assert "Install torch's XPU build." in text
+    assert "RuntimeError: device lost" in text
