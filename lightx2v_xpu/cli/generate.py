@@ -1,7 +1,10 @@
 """Make a video from a prompt, or from a prompt and an image."""
 
 import argparse
+import logging
+import os
 from pathlib import Path
+from typing import Any
 
 from lightx2v_xpu.cli.model_options import add_model_options, load
 from lightx2v_xpu.errors import UserError
@@ -38,6 +41,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from lightx2v_xpu import generation
+    from lightx2v_xpu.generation.devices import pick_device
 
     if args.latents:
         (output,) = _outputs(args, 1)
@@ -45,22 +49,41 @@ def run(args: argparse.Namespace) -> int:
         print(generation.save_video(video, output, args.overwrite))
         return 0
 
-    prompts = generation.read_prompts(args.prompts) if args.prompts else [args.prompt]
+    # Under torchrun, the files may be on the first rank's machine alone.
+    jobs = _jobs(args) if os.environ.get("RANK", "0") == "0" else None
+    device = pick_device(args.device)
+    from lightx2v_xpu.integration.parallel import ranks, split_across_ranks
+
+    with ranks(device) as world:
+        if not (jobs := world.share(jobs)):
+            return 0
+        first = world.rank == 0
+        if not first:
+            logging.getLogger("lightx2v_xpu").setLevel(logging.WARNING)
+        pipe = load(args, device=world.device, settings=list(jobs.values()))
+        split_across_ranks(pipe, world, ring=args.ring)
+        pipe.enable_xpu_sdp(tolerance=args.tolerance, backend=args.backend)
+        for output, settings in jobs.items():
+            if first:
+                video = generation.generate(pipe, settings, rescue=output.with_suffix(".latents.safetensors"))
+                print(generation.save_video(video, output, args.overwrite), flush=True)
+            else:
+                generation.generate(pipe, settings, lambda done, total: None, decode=False)
+    return 0
+
+
+def _jobs(args: argparse.Namespace) -> dict[Path, Any]:
+    """The settings of each video still to make, by its output file."""
+    from lightx2v_xpu.generation import Settings, read_image, read_prompts
+
+    prompts = read_prompts(args.prompts) if args.prompts else [args.prompt]
     shared = {name: getattr(args, name) for name in SETTINGS}
-    image = args.image and generation.read_image(args.image)
-    jobs = {
-        output: generation.Settings(prompt, image=image, **shared)
+    image = args.image and read_image(args.image)
+    return {
+        output: Settings(prompt, image=image, **shared)
         for prompt, output in zip(prompts, _outputs(args, len(prompts)), strict=True)
         if not (args.resume and output.exists())
     }
-    if not jobs:
-        return 0
-    pipe = load(args, settings=list(jobs.values()))
-    pipe.enable_xpu_sdp(tolerance=args.tolerance, backend=args.backend)
-    for output, settings in jobs.items():
-        video = generation.generate(pipe, settings, rescue=output.with_suffix(".latents.safetensors"))
-        print(generation.save_video(video, output, args.overwrite), flush=True)
-    return 0
 
 
 def _outputs(args: argparse.Namespace, count: int) -> list[Path]:

@@ -149,14 +149,24 @@ def _load(model: str, sketch: Any, dtype: torch.dtype, files: list[str | Path], 
     return pipe
 
 
-def _load_single_file(file: Path, model: str, name: str, model_class: Any, dtype: torch.dtype, scheme: Any) -> Any:
+def _load_single_file(file: Path, model: str, name: str, model_class: Any, dtype: torch.dtype, int8: Any) -> Any:
     from diffusers import GGUFQuantizationConfig
+    from safetensors import safe_open
 
-    if file.suffix == ".gguf":
-        if scheme:
-            raise UserError(f"{file.name} is quantised already; leave --int8 out.")
-        scheme = GGUFQuantizationConfig(compute_dtype=dtype)
     with sources.loading(f"{file} as the {name} of {model}"):
-        return model_class.from_single_file(
+        if file.suffix == ".gguf":
+            if int8:
+                raise UserError(f"{file.name} is quantised already; leave --int8 out.")
+            scheme = GGUFQuantizationConfig(compute_dtype=dtype)
+        else:
+            scheme = int8
+            with safe_open(file, "pt") as tensors:
+                # diffusers would drop the scales with a warning, and generate noise.
+                if any(key.endswith(("scale_weight", "weight_scale")) for key in tensors.keys()):  # noqa: SIM118
+                    raise UserError(f"{file.name} holds scaled fp8 or int8 weights. Use the bf16 or the GGUF file.")
+        loaded = model_class.from_single_file(
             str(file), config=model, subfolder=name, dtype=dtype, quantization_config=scheme
         )
+    if int8:  # diffusers takes a single file to be quantised already.
+        weights.quantise(loaded, int8)
+    return loaded

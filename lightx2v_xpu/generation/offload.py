@@ -45,7 +45,7 @@ def apply(pipe: Any, plan: Plan, device: torch.device) -> None:
     streamed = families.denoisers(pipe) if plan.name == "block-offload" else {}
     whole = [part for name, part in parts.items() if name not in encoders | streamed]
 
-    _remove_hooks(pipe, device)
+    remove_hooks(pipe, device)
     for part in parts.values():
         if part not in whole or plan.name == "model-offload":
             part.to("cpu")
@@ -70,7 +70,7 @@ def apply(pipe: Any, plan: Plan, device: torch.device) -> None:
             part.to(device)
 
 
-def _remove_hooks(pipe: Any, device: torch.device) -> None:
+def remove_hooks(pipe: Any, device: torch.device) -> None:
     torch.get_device_module(device).synchronize(device)  # A prefetch may be in flight.
     if getattr(pipe, "_all_hooks", None):
         pipe.remove_all_hooks()

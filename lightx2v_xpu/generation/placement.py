@@ -73,7 +73,7 @@ class Placement:
         from lightx2v_xpu.generation import offload
 
         before, self.plan = self.plan, plan
-        if hasattr(pipe.vae, "use_tiling") and plan.tiled != bool(before and before.tiled):
+        if getattr(pipe.vae, "use_tiling", plan.tiled) != plan.tiled:
             pipe.vae.enable_tiling() if plan.tiled else pipe.vae.disable_tiling()
         if before and before.name == plan.name:
             self.plan = before._replace(tiled=plan.tiled)
@@ -123,6 +123,8 @@ def place(
     """
     check_options(plan, max_memory)
     ipex.import_if_usable()
+    from lightx2v_xpu.integration.precision import avoid_float64
+
     device = devices.pick_device(device)
     if not families.denoisers(pipe) or "vae" not in families.modules(pipe):
         raise UserError(f"{type(pipe).__name__} cannot be placed: it needs a transformer and a VAE.")
@@ -132,9 +134,12 @@ def place(
 
     present = next(iter(families.denoisers(pipe).values())).dtype
     weights.cast(pipe, dtype or (present if present.itemsize == 2 else devices.best_dtype(device)))
+    avoid_float64(pipe, device)
     if compile:
         weights.compile_blocks(pipe)
 
+    if tile_vae is None and not placement_of(pipe) and getattr(pipe.vae, "use_tiling", False):
+        tile_vae = True  # The user turned it on.
     # On the CPU, streaming gains nothing, but an encoder that is not resident may be dropped to disk.
     allowed = [plan] if plan else list(PLANS)[: 2 if device.type == "cpu" else None]
     placement = pipe._xpu_placement = Placement(device, allowed, limit, tile_vae)

@@ -131,14 +131,14 @@ def estimate(pipe: Any, frames: int, height: int, width: int) -> Needs:
 
 def size(module: nn.Module, device_type: str | None = None) -> int:
     """Bytes of weights, as stored: all of them, or those on one kind of device."""
-    tensors = (inner for tensor in chain(module.parameters(), module.buffers()) for inner in _stored(tensor))
+    tensors = (inner for tensor in chain(module.parameters(), module.buffers()) for inner in stored(tensor))
     return sum(tensor.nbytes for tensor in tensors if device_type in (None, tensor.device.type))
 
 
-def _stored(tensor: Any) -> Iterator[Tensor]:
+def stored(tensor: Any) -> Iterator[Tensor]:
     """A quantised tensor poses as a 16-bit one; its bytes are in the tensors that it wraps."""
     if hasattr(tensor, "__tensor_flatten__"):
         for name in tensor.__tensor_flatten__()[0]:
-            yield from _stored(getattr(tensor, name))
+            yield from stored(getattr(tensor, name))
     else:
         yield tensor

@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
@@ -30,12 +31,18 @@ OnStep = Callable[[int, int], object]
 
 
 def generate(
-    pipe: Any, settings: Settings, on_step: OnStep | None = None, *, rescue: str | Path | None = "latents.safetensors"
+    pipe: Any,
+    settings: Settings,
+    on_step: OnStep | None = None,
+    *,
+    rescue: str | Path | None = "latents.safetensors",
+    decode: bool = True,
 ) -> Video:
     """Make one video with `pipe` as it is set up, accelerated or not.
 
     A placed pipeline is planned for this size, and steps down a plan whenever memory runs out. If
     decoding fails even in tiles, the latents are saved as `rescue`, or under the next free name.
+    Without `decode` the video has no frames, which suits every rank of a job but the first.
     """
     settings = resolve(pipe, settings)
     placement = placement_of(pipe)
@@ -48,10 +55,13 @@ def generate(
                 if placement.summary != before:
                     log.info("Placed on %s", placement.summary)
             try:
-                return _run(pipe, settings, on_step, Path(rescue) if rescue else None)
+                return _run(pipe, settings, on_step, Path(rescue) if rescue else None, decode)
             except (RuntimeError, MemoryError) as error:
                 if not (placement and devices.is_out_of_memory(error)):
                     raise
+                if torch.distributed.is_available() and torch.distributed.is_initialized():
+                    # The other ranks are partway through a step, so this one cannot start again.
+                    raise UserError(f"Out of memory on {placement.summary}. Name a leaner --plan.") from None
             # Out here the traceback, which holds the failed run's tensors, is gone.
             devices.release_cache(placement.device)
             placement.step_down(settings.size)
@@ -67,8 +77,12 @@ def progress_bar(label: str) -> Iterator[OnStep]:
         yield show
 
 
-def _run(pipe: Any, settings: Settings, on_step: OnStep, rescue: Path | None) -> Video:
+def _run(pipe: Any, settings: Settings, on_step: OnStep, rescue: Path | None, decode: bool) -> Video:
     task = families.for_task(pipe, settings.image is not None)
+    if task is not pipe and (placement := placement_of(pipe)):
+        from lightx2v_xpu.integration.precision import avoid_float64
+
+        avoid_float64(task, placement.device)
     metadata = _describe(pipe, settings)
     earlier = lightx2v_xpu.report(pipe).calls
     marks: list[float] = []
@@ -93,12 +107,14 @@ def _run(pipe: Any, settings: Settings, on_step: OnStep, rescue: Path | None) ->
         with _each_step(task, watch) as hook, guarded_decode(pipe.vae, rescue, metadata):
             # The noise is drawn on the CPU, so that a seed means the same on every device.
             generator = torch.Generator().manual_seed(settings.seed)
-            frames = task(**call_arguments(task, settings), **hook, generator=generator, output_type="np")[0][0]
+            arguments = call_arguments(task, settings) | hook
+            output = task(**arguments, generator=generator, output_type="np" if decode else "latent")[0][0]
     except BaseException:
         task.maybe_free_model_hooks()  # Or the step cache would carry this run into the next.
         raise
     seconds = time.perf_counter() - marks[0]
-    return Video(to_bytes(frames), metadata, seconds, tuple(b - a for a, b in itertools.pairwise(marks)))
+    frames = to_bytes(output) if decode else np.empty((0, *settings.size[1:], 3), np.uint8)
+    return Video(frames, metadata, seconds, tuple(b - a for a, b in itertools.pairwise(marks)))
 
 
 @contextmanager

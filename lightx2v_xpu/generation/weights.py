@@ -60,6 +60,13 @@ def int8_config(model: nn.Module) -> Any:
     return TorchAoConfig(scheme, modules_to_not_convert=spared)
 
 
+def quantise(model: nn.Module, config: Any) -> None:
+    from torchao.quantization import quantize_
+
+    spared = config.modules_to_not_convert
+    quantize_(model, config.quant_type, lambda layer, name: isinstance(layer, nn.Linear) and name not in spared)
+
+
 def find_loras(pipe: Any, loras: Sequence[Lora]) -> list[Lora]:
     """Check `loras` against a pipeline that may have no weights yet, and fetch their files."""
     for lora in loras:

@@ -1,0 +1,228 @@
+"""Time the memory plans on full-size Wan pipelines with random weights, at 480x832 and 81 frames.
+
+    python benchmarks/placement.py [CASE ...] [--small] [--backend NAME]
+
+Each case prints one line of JSON. A step is one transformer pass, without guidance; its time is the
+fastest after the first. `--small` runs the same code on toy sizes, on any device.
+"""
+
+import argparse
+import contextlib
+import functools
+import json
+import statistics
+import threading
+import time
+import traceback
+
+import diffusers
+import psutil
+import random_wan
+import torch
+
+import lightx2v_xpu
+from lightx2v_xpu.generation import Settings, devices, generate, offload, planning, weights
+from lightx2v_xpu.generation.devices import GB
+from lightx2v_xpu.generation.placement import placement_of
+
+# name: (transformer, weights, steps, whether to decode, arguments of `place`)
+RUNS = {
+    "uncapped": ("1.3b", "bf16", 3, True, {}),
+    "12gb": ("1.3b", "bf16", 3, True, {"max_memory": 12}),
+    "8gb": ("1.3b", "bf16", 3, True, {"max_memory": 8}),
+    "model-offload": ("1.3b", "bf16", 3, False, {"max_memory": 8, "plan": "model-offload"}),
+    "block-offload": ("1.3b", "bf16", 3, False, {"max_memory": 8, "plan": "block-offload"}),
+    "step-down": ("1.3b", "bf16", 2, False, {}),
+    "sequential": ("1.3b", "bf16", 3, False, None),
+    "14b-int8": ("14b", "int8", 2, False, {"max_memory": 16}),
+    "14b-gguf": ("14b", "gguf", 2, False, {"max_memory": 16}),
+    "14b": ("14b", "bf16", 2, False, {"max_memory": 16}),
+    "14b-sequential": ("14b", "bf16", 2, False, None),
+}
+HOST_GB = {"14b-int8": 32, "14b-gguf": 32, "14b": 64}
+"""These cases are planned as on a machine with this much memory."""
+
+
+class Bench:
+    def __init__(self, args: argparse.Namespace) -> None:
+        self.small, self.backend, self.device = args.small, args.backend, devices.pick_device(args.device)
+        self.gpu = None if self.device.type == "cpu" else torch.get_device_module(self.device)
+        self.size = {"frames": 5, "height": 64, "width": 96} if args.small else {}
+        self.kept: tuple = (None, None)
+
+    @functools.cached_property
+    def parts(self) -> dict:
+        return random_wan.other_parts(self.small, self.device)
+
+    def pipeline(self, size: str, kind: str) -> diffusers.WanPipeline:
+        """Only one transformer exists at a time, so that the host's peak is that of one pipeline."""
+        if self.kept[0] != (size, kind):
+            self.kept = None, None
+            devices.release_cache(self.device)
+            model = random_wan.empty_transformer("small" if self.small else size)
+            convert = {"int8": to_int8, "gguf": to_gguf}[kind](model) if kind != "bf16" else None
+            random_wan.fill(model, torch.bfloat16, self.device, convert)
+            self.kept = (size, kind), diffusers.WanPipeline(**self.parts, transformer=model)
+        return self.kept[1]
+
+    def run(self, name: str) -> dict:
+        size, kind, steps, decode, options = RUNS[name]
+        if self.gpu:
+            self.gpu.set_per_process_memory_fraction(1.0, self.device)
+        elif options is None:
+            return {"skipped": "sequential offload needs a GPU"}
+        pipe = self.pipeline(size, kind)
+        offload.remove_hooks(pipe, self.device)
+        vars(pipe).pop("_xpu_placement", None)
+        pipe.vae.disable_tiling()
+        pipe.enable_xpu_sdp(backend=self.backend)
+        with host_peak() as host, smaller_host(HOST_GB.get(name)):
+            start = time.perf_counter()
+            if options is None:
+                pipe.enable_sequential_cpu_offload(device=self.device)
+            else:
+                lightx2v_xpu.place(pipe, self.device, size=tuple(self.size.values()) or None, **options)
+            placing = time.perf_counter() - start
+            if self.gpu and name == "step-down":  # As if another program took the memory after planning.
+                devices.cap_memory(self.device, planning.estimate(pipe, 1, 16, 16).weights + GB // 2)
+            devices.release_cache(self.device)
+            if self.gpu:
+                self.gpu.reset_peak_memory_stats(self.device)
+            settings = Settings("a cat", steps=steps, guidance=1, **self.size)
+            video = generate(pipe, settings, lambda *_: None, rescue=None, decode=decode)
+        placement = placement_of(pipe)
+        needs = planning.estimate(pipe, *(video.metadata[key] for key in ("frames", "height", "width")))
+        return {
+            "plan": placement and placement.plan._asdict(),
+            "place_s": placing,
+            "encode_and_first_step_s": video.step_seconds[0],
+            "step_s": min(video.step_seconds[1:]),
+            "decode_s": video.seconds - sum(video.step_seconds) if decode else None,
+            "frames": video.frames.shape,
+            "estimated_gb": placement and needs.peak(placement.plan.name, placement.plan.tiled) / GB,
+            "allocated_gb": self.gpu and self.gpu.max_memory_allocated(self.device) / GB,
+            "reserved_gb": self.gpu and self.gpu.max_memory_reserved(self.device) / GB,
+            "host_gb": max(host) / GB,
+            "backend": video.metadata["backend"],
+        }
+
+    @torch.no_grad()
+    def linear(self) -> dict:
+        """Wan 14B's first feed-forward layer in bf16 and in 8 bits, on normal inputs."""
+        if self.gpu:
+            self.gpu.set_per_process_memory_fraction(1.0, self.device)
+        tokens, inner, outer = (64, 128, 256) if self.small else (32760, 5120, 13824)
+        model = random_wan.empty_transformer("small")
+        x = torch.randn(tokens, inner, device=self.device, dtype=torch.bfloat16)
+        weight = torch.randn(outer, inner, device=self.device, dtype=torch.bfloat16) / inner**0.5
+        quantised = to_int8(model)("blocks.0.ffn.net.2.weight", weight)
+        exact = x[:1024].float() @ weight.float().T
+        plain = torch.nn.functional.linear
+        compiled = torch.compile(lambda x, weight: plain(x, weight), backend="eager" if self.small else "inductor")
+        ways = {"bf16": (plain, weight), "int8": (plain, quantised), "int8_compiled": (compiled, quantised)}
+        return {
+            name: {
+                "error": float((linear(x, stored)[:1024] - exact).norm() / exact.norm()),
+                "ms": 1e3 * statistics.median(self.seconds(linear, x, stored) for _ in range(7)),
+                "weight_mb": sum(each.nbytes for each in planning.stored(stored)) / 2**20,
+            }
+            for name, (linear, stored) in ways.items()
+        }
+
+    def seconds(self, function, *arguments) -> float:
+        start = time.perf_counter()
+        function(*arguments)
+        torch.get_device_module(self.device).synchronize(self.device)
+        return time.perf_counter() - start
+
+
+def to_int8(model: torch.nn.Module):
+    """Quantise the layers that `load_pipeline(int8=True)` does, in the same way."""
+    from torchao.quantization import quantize_
+
+    config = weights.int8_config(model)
+
+    def convert(name: str, weight: torch.Tensor) -> torch.Tensor:
+        owner = name.rpartition(".")[0]
+        if weight.ndim != 2 or owner in config.modules_to_not_convert:
+            return weight
+        layer = torch.nn.Linear(1, 1, bias=False)
+        layer.weight = torch.nn.Parameter(weight, requires_grad=False)
+        quantize_(layer, config.quant_type)
+        return layer.weight
+
+    return convert
+
+
+def to_gguf(model: torch.nn.Module):
+    """Store the blocks' projections as Q8_0: in each 32 values, an fp16 scale and then int8."""
+    from diffusers.quantizers.gguf.utils import GGUFLinear, GGUFParameter
+    from gguf import GGMLQuantizationType
+
+    for layer in model.blocks.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.__class__, layer.compute_dtype = GGUFLinear, torch.bfloat16
+
+    def convert(name: str, weight: torch.Tensor) -> torch.Tensor:
+        if weight.ndim != 2 or not name.startswith("blocks."):
+            return weight
+        groups = weight.float().unflatten(1, (-1, 32))
+        scale = groups.abs().amax(-1, keepdim=True) / 127
+        packed = torch.cat([scale.half().view(torch.int8), (groups / scale).round().to(torch.int8)], -1)
+        return GGUFParameter(packed.flatten(1).view(torch.uint8).cpu(), quant_type=GGMLQuantizationType.Q8_0)
+
+    return convert
+
+
+@contextlib.contextmanager
+def host_peak():
+    """Samples of this process's resident memory."""
+    process, done = psutil.Process(), threading.Event()
+    samples = [process.memory_info().rss]
+
+    def sample() -> None:
+        while not done.wait(0.25):
+            samples.append(process.memory_info().rss)
+
+    threading.Thread(target=sample, daemon=True).start()
+    try:
+        yield samples
+    finally:
+        done.set()
+
+
+@contextlib.contextmanager
+def smaller_host(gigabytes: int | None):
+    """Show the planner only what a smaller machine would have left."""
+    real = devices.host_memory
+    if gigabytes:
+        devices.host_memory = lambda: gigabytes * GB - psutil.Process().memory_info().rss
+    try:
+        yield
+    finally:
+        devices.host_memory = real
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"default: {' '.join(RUNS)} linear")
+    parser.add_argument("--small", action="store_true")
+    parser.add_argument("--device")
+    parser.add_argument("--backend")
+    args = parser.parse_args()
+    bench, failures = Bench(args), 0
+    print(json.dumps({"device": devices.device_name(bench.device), "torch": torch.__version__}), flush=True)
+    for name in args.cases or [*RUNS, "linear"]:
+        start = time.perf_counter()
+        try:
+            result = bench.linear() if name == "linear" else bench.run(name)
+        except Exception as error:
+            traceback.print_exc(limit=-8)
+            result, failures = {"error": repr(error)[:300]}, failures + 1
+        line = json.dumps({"case": name, **result, "case_s": time.perf_counter() - start})
+        print(json.dumps(json.loads(line, parse_float=lambda text: float(f"{float(text):.4g}"))), flush=True)
+    return failures
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
