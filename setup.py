@@ -23,9 +23,16 @@ CPU_KERNEL = Extension(
 class BuildKernel(build_ext):
     def build_extension(self, ext: Extension) -> None:
         if self.compiler.compiler_type == "msvc":
-            ext.extra_compile_args = ["/std:c++17", "/O2", "/openmp", "/Zc:preprocessor"]
+            ext.extra_compile_args = ["/std:c++17", "/O2", "/openmp"]
         else:
-            ext.extra_compile_args = ["-std=c++17", "-O2", "-g0", "-fopenmp", "-fno-strict-aliasing", "-fno-wrapv"]
+            ext.extra_compile_args = [
+                "-std=c++17",
+                "-O2",
+                "-g0",
+                "-fopenmp",
+                "-fno-strict-aliasing",
+                "-fvisibility=hidden",
+            ]
             ext.extra_link_args = ["-fopenmp"]
         super().build_extension(ext)
 

@@ -1,5 +1,5 @@
 // The kernel for AMX's bf16 and int8 tiles.
-#include "schedule.h"
+#include "launch.h"
 
 BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512dq,avx512bw,avx512vl,avx512vnni,avx512bf16,amx-tile,amx-bf16,amx-int8")
 namespace {

@@ -1,5 +1,5 @@
 // The kernel for AVX-512, in floats.
-#include "schedule.h"
+#include "launch.h"
 
 BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512dq,avx512bw,avx512vl")
 namespace {
@@ -9,6 +9,4 @@ namespace {
 }  // namespace
 END_TARGET
 
-int64_t attend_avx512(const Call& call) {
-    return attend<FloatEngine, FloatEngine>(call);
-}
+int64_t attend_avx512(const Call& call) { return attend<FloatEngine, FloatEngine>(call); }

@@ -1,5 +1,5 @@
 // The kernel for AVX-512's bf16 and int8 dot products. fp16 does not fit in bf16, so it is widened to floats.
-#include "schedule.h"
+#include "launch.h"
 
 BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512dq,avx512bw,avx512vl,avx512vnni,avx512bf16")
 namespace {

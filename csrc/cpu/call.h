@@ -24,6 +24,10 @@ struct View {
     int64_t pitch(int dimension) const { return stride[dimension] * size_of(type); }
 };
 
+// `torch_parallel_for`, of PyTorch's stable C interface.
+using ParallelFor = int32_t (*)(int64_t begin, int64_t end, int64_t grain, void (*body)(int64_t, int64_t, void*),
+                                void* context);
+
 // `Call` and `Result` of lightx2v_xpu/backends/contract.py. Every field is 8 bytes wide, so none is padded.
 struct Call {
     View q, k, v, mask, index, counts;
@@ -32,6 +36,7 @@ struct Call {
     const float* k_scale;
     uint16_t* out;
     float* lse;
+    ParallelFor parallel_for;  // null before torch 2.10
     int64_t batch, queries, keys, heads, kv_heads, head_dim, longest_list, causal, threads;
     double scale;
     char* workspace;  // passed apart from the rest; starts on a cache line

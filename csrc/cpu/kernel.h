@@ -12,7 +12,7 @@
 
 template <class Score, class Value>
 class Worker {
-    static constexpr bool kInt8 = Score::kPerWord == 4;
+    static constexpr bool kIntScores = Score::kPerWord == 4;
     static constexpr bool kFloatKeys = Score::kPerWord == 1, kFloatValues = Value::kPerWord == 1;
     static constexpr int kBlocks = Value::kBlocks;
     static constexpr int kWeightWords = kKeyBlock / Value::kPerWord;  // also the pitch of V's rows
@@ -20,7 +20,7 @@ class Worker {
     static_assert(kBlocks == 1 || !(kFloatKeys || kFloatValues), "there is room to widen one block");
 
     // The int8 instructions take one unsigned operand, so K is packed plus 128, and scores are 128 * sum(Q) too high.
-    static constexpr uint32_t kKeyFlip = kInt8 ? 0x80808080 : 0;
+    static constexpr uint32_t kKeyFlip = kIntScores ? 0x80808080 : 0;
 
     struct Column {
         RunningSoftmax softmax;
@@ -110,7 +110,8 @@ private:
         }
         if constexpr (kFloatValues) {
             for (int d = 0; d < dim_; ++d) {
-                widen_all(values + d * kKeyBlock / 2, call_.v.type, visit.keys, wide_values_.as<float>() + d * kKeyBlock);
+                widen_all(values + d * kKeyBlock / 2, call_.v.type, visit.keys,
+                          wide_values_.as<float>() + d * kKeyBlock);
             }
             values = wide_values_.as<float>();
         }
@@ -135,10 +136,11 @@ private:
         column.softmax.reset();
         column.scale = splat(float(call_.scale));
         column.excess = zero();
-        if constexpr (kInt8) {
+        if constexpr (kIntScores) {
             const float* scales = call_.q_scale + (task_.b * call_.heads + task_.h) * call_.queries + first_row(index);
             column.scale = mul(column.scale, load_first(scales, rows(index)));
-            for (int k = 0; k < depth_; ++k) column.excess = Score::step(splat_bits(kKeyFlip), queries[k], column.excess);
+            for (int k = 0; k < depth_; ++k)
+                column.excess = Score::step(splat_bits(kKeyFlip), queries[k], column.excess);
             column.excess = from_int(column.excess);
         }
     }
@@ -156,8 +158,9 @@ private:
             const int index = strip.first_column + i;
             Column& column = columns_[index];
             Vec* const scores = scores_.as<Vec>() + i * kKeyBlock;
-            const Vec scale = kInt8 ? mul(column.scale, splat(key_scale(visit))) : column.scale;
-            const bool masked = (visit.edge && call_.mask.data) || (causal && visit.first_key + visit.keys - 1 > first_row(index));
+            const Vec scale = kIntScores ? mul(column.scale, splat(key_scale(visit))) : column.scale;
+            const bool masked =
+                (visit.edge && call_.mask.data) || (causal && visit.first_key + visit.keys - 1 > first_row(index));
             if (masked || !weigh_quickly(column, scores, visit.keys, scale, weights + i * kWeightPitch)) {
                 weigh_carefully(strip, index, visit, scores, scale, weights + i * kWeightPitch);
             }
@@ -180,8 +183,9 @@ private:
     // The usual path: one pass, with the shift as it is. Returns false, having counted nothing, if that will not do.
     INLINE bool weigh_quickly(Column& column, const Vec* scores, int count, Vec scale, Vec* weights) const {
         if (!column.softmax.foldable) return false;
-        const Vec shift = kInt8 ? mul_add(column.excess, scale, column.softmax.shift) : column.softmax.shift;
-        const Sums sums = weigh<kInt8>(scores, count, mul(scale, splat(kLog2E)), mul(shift, splat(-kLog2E)), weights);
+        const Vec shift = kIntScores ? mul_add(column.excess, scale, column.softmax.shift) : column.softmax.shift;
+        const Sums sums =
+            weigh<kIntScores>(scores, count, mul(scale, splat(kLog2E)), mul(shift, splat(-kLog2E)), weights);
         if (!all(at_most(sums.rounded, splat(kLargestBlockSum)))) return false;
         column.softmax.count(sums);
         return true;
@@ -192,7 +196,8 @@ private:
         RunningSoftmax& softmax = columns_[index].softmax;
         const int count = visit.keys;
         const Vec excess = columns_[index].excess;
-        for (int n = 0; n < count; ++n) scores[n] = mul(kInt8 ? sub(from_int(scores[n]), excess) : scores[n], scale);
+        for (int n = 0; n < count; ++n)
+            scores[n] = mul(kIntScores ? sub(from_int(scores[n]), excess) : scores[n], scale);
         if (visit.edge && call_.mask.data) apply_mask(index, visit, scores);
         if (visit.edge && call_.causal) apply_causal_rule(index, visit, scores);
 
@@ -220,7 +225,9 @@ private:
     }
 
     // A forbidden key leaves no trace, even if its score is NaN or infinite.
-    static INLINE Vec biased(Vec score, Vec bias) { return choose(equal(bias, splat(-kInfinity)), bias, add(score, bias)); }
+    static INLINE Vec biased(Vec score, Vec bias) {
+        return choose(equal(bias, splat(-kInfinity)), bias, add(score, bias));
+    }
 
     void apply_mask(int index, const Visit& visit, Vec* scores) const {
         const View& mask = call_.mask;
@@ -233,7 +240,8 @@ private:
             return;
         }
         Vec column[kKeyBlock];
-        rows_to_column(reinterpret_cast<const char*>(bias), sizeof bias[0], distinct, count, column, round_up(count, kLanes));
+        rows_to_column(reinterpret_cast<const char*>(bias), sizeof bias[0], distinct, count, column,
+                       round_up(count, kLanes));
         for (int n = 0; n < count; ++n) scores[n] = biased(scores[n], column[n]);
     }
 
@@ -246,8 +254,8 @@ private:
 
     void add_values(Strip& strip) {
         if (strip.pending_count == 0) return;
-        Value::multiply({strip.pending, strip.pending_count, output(strip.first_column), value_rows(call_), strip.columns,
-                         kWeightWords, kWeightPitch, output_pitch_, has_output(strip.first_column)});
+        Value::multiply({strip.pending, strip.pending_count, output(strip.first_column), value_rows(call_),
+                         strip.columns, kWeightWords, kWeightPitch, output_pitch_, has_output(strip.first_column)});
         has_output(strip.first_column) = true;
         strip.pending_count = 0;
     }
@@ -267,7 +275,8 @@ private:
             }
         }
         const int64_t row = (task_.b * call_.queries + first_row(index)) * call_.heads + task_.h;
-        column_to_rows(out, dim_ / 2, reinterpret_cast<char*>(call_.out + row * dim_), call_.heads * dim_ * 2, rows(index));
+        column_to_rows(out, dim_ / 2, reinterpret_cast<char*>(call_.out + row * dim_), call_.heads * dim_ * 2,
+                       rows(index));
         if (!call_.lse) return;
         float shift[kLanes], sum[kLanes];
         store(shift, softmax.shift);

@@ -64,7 +64,8 @@ inline void transpose_values(const char* rows, int64_t pitch, int count, int cha
             UNROLL for (int odd = 0; odd < 2; ++odd) {
                 transpose(squares[odd]);
                 UNROLL for (int i = 0; i < kLanes; ++i) {
-                    if (word + i < length) store(to + ((2 * (word + i) + odd) * kKeyBlock + first) / 2, squares[odd][i]);
+                    const int d = 2 * (word + i) + odd;
+                    if (d < channels) store(to + (d * kKeyBlock + first) / 2, squares[odd][i]);
                 }
             }
         }

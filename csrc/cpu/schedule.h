@@ -3,7 +3,6 @@
 // A task is a run of query rows of one head. No row's arithmetic depends on the cut, so neither does the result.
 #pragma once
 
-#include "key_cache.h"
 #include "support.h"
 
 constexpr int kFewestTaskRows = 64;  // a whole number of strips on every instruction set
@@ -22,7 +21,7 @@ public:
         const int64_t all_heads = call.batch * call.heads;
         const int64_t keys = call.index.data ? call.longest_list * kKeyBlock : call.keys;
         const double row_work = double(std::max<int64_t>(keys, kKeyBlock)) * double(call.head_dim);
-        // All threads or one: OpenMP ends the threads that a smaller team leaves out, and they are PyTorch's too.
+        // All threads or one: OpenMP would end those of PyTorch's threads that a smaller team left out.
         threads = double(all_heads * call.queries) * row_work < kParallelWork ? 1 : int(call.threads);
         const int64_t enough = threads == 1 ? 1 : kTasksPerThread * threads;
         while (task_rows > kFewestTaskRows && all_heads * ceil_div(call.queries, task_rows) < enough) task_rows /= 2;
@@ -104,26 +103,7 @@ inline void list_visits(const Call& call, const Task& task, std::vector<Visit>& 
         const int64_t end = edge ? key_end : call.keys;
         if (first >= end || (edge && call.causal && first >= task.first_row + task.rows)) continue;
         const bool cut = end < std::min(first + kKeyBlock, call.keys);
-        visits.push_back({cut ? cache_ids(call) - 1 : block, first, int(std::min<int64_t>(kKeyBlock, end - first)), edge});
+        visits.push_back(
+            {cut ? cache_ids(call) - 1 : block, first, int(std::min<int64_t>(kKeyBlock, end - first)), edge});
     }
-}
-
-// Runs `work` on each of the call's threads, and returns what call.h says.
-inline int64_t launch(const Call& call, void (*work)(const Call&, Schedule&, KeyCache&), int64_t block_bytes) {
-    Schedule schedule(call);
-    const int64_t workspace_bytes = schedule.live_kv_heads * cache_capacity(call) * block_bytes;
-    if (!call.workspace) return workspace_bytes;
-    use_huge_pages(call.workspace, workspace_bytes);
-    use_huge_pages(call.out, call.batch * call.queries * call.heads * call.head_dim * size_of(call.v.type));
-    KeyCache cache(call.workspace, schedule.live_kv_heads, cache_ids(call), cache_capacity(call), block_bytes);
-    std::atomic<int64_t> status{0};
-#pragma omp parallel num_threads(schedule.threads)
-    {
-        try {
-            work(call, schedule, cache);
-        } catch (const std::bad_alloc&) {
-            status = kOutOfMemory;
-        }
-    }
-    return status;
 }

@@ -51,7 +51,9 @@ INLINE Vec scale_by_floor(Vec y, Vec x) {
 
 // Pairs made of the low halves of a's and b's words, or of the high halves.
 INLINE Vec low_halves(Vec a, Vec b) { return words(_mm256_blend_epi16(bits(a), _mm256_slli_epi32(bits(b), 16), 0xaa)); }
-INLINE Vec high_halves(Vec a, Vec b) { return words(_mm256_blend_epi16(_mm256_srli_epi32(bits(a), 16), bits(b), 0xaa)); }
+INLINE Vec high_halves(Vec a, Vec b) {
+    return words(_mm256_blend_epi16(_mm256_srli_epi32(bits(a), 16), bits(b), 0xaa));
+}
 
 // `kLanes` adjacent elements as floats.
 INLINE Vec widen(const void* p, Type type) {

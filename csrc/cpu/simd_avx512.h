@@ -55,7 +55,8 @@ INLINE Vec narrow(Vec x, Type type) {
         return words(_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)), 16));
     }
     const __m512i odd = _mm512_and_si512(_mm512_srli_epi32(bits(x), 16), _mm512_set1_epi32(1));
-    return words(_mm512_mask_add_epi32(bits(x), equal(x, x), bits(x), _mm512_add_epi32(odd, _mm512_set1_epi32(0x7fff))));
+    return words(
+        _mm512_mask_add_epi32(bits(x), equal(x, x), bits(x), _mm512_add_epi32(odd, _mm512_set1_epi32(0x7fff))));
 }
 
 INLINE void transpose(Vec (&r)[kLanes]) {

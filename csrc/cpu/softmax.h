@@ -5,7 +5,7 @@
 
 constexpr float kLog2E = 1.44269504f;
 constexpr float kLargestBlockSum = 1 << 24;
-constexpr float kLargestExcess = 11;  // of a score over the shift; kKeyBlock * e^11 < kLargestBlockSum
+constexpr float kLargestExcess = 11;         // of a score over the shift; kKeyBlock * e^11 < kLargestBlockSum
 constexpr float kLargestFoldedShift = 1024;  // up to here, shift * kLog2E is rounded by under 1e-4
 
 // 2^x, exact at whole numbers. The relative error is 9e-5 if `kCoarse`, far below bf16's rounding, and 3e-6 if not.

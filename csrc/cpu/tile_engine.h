@@ -70,7 +70,9 @@ private:
                 if (kTall) {
                     _tile_loadd(5, a + kTileRows * p.a_pitch + k, a_bytes);
                     TILE_DOT(2, 5, 6)
-                    if (kWide) { TILE_DOT(3, 5, 7) }
+                    if (kWide) {
+                        TILE_DOT(3, 5, 7)
+                    }
                 }
             }
         }

@@ -3,8 +3,8 @@
 import ctypes
 import platform
 import struct
+import sys
 from functools import cache, partial
-from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 
 import torch
@@ -18,11 +18,11 @@ _TYPES = {
     dtype: number
     for number, dtype in enumerate((torch.float16, torch.bfloat16, torch.float32, torch.bool, torch.int8, torch.int32))
 }
-_CALL = struct.Struct("P5q" * 6 + "5P9qd")
+_CALL = struct.Struct("P5q" * 6 + "6P9qd")
 
 _INT8_ISAS = ("avx512bf16", "amx")
 
-LIBRARY = Path(__file__).with_name("_cpu_kernel" + (".abi3.so" if ".so" in EXTENSION_SUFFIXES else ".pyd"))
+LIBRARY = Path(__file__).with_name("_cpu_kernel.pyd" if sys.platform == "win32" else "_cpu_kernel.abi3.so")
 
 
 @cache
@@ -33,6 +33,13 @@ def _load(path: Path) -> ctypes.CDLL:
     library.lightx2v_attend.argtypes = (ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)
     library.lightx2v_attend.restype = ctypes.c_int64
     return library
+
+
+@cache
+def _parallel_for() -> int:
+    """The address of the C function that runs work on torch's threads, or 0 before torch 2.10."""
+    torch_cpu = ctypes.CDLL("torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__)
+    return ctypes.cast(getattr(torch_cpu, "torch_parallel_for", 0), ctypes.c_void_p).value or 0
 
 
 def _view(x: Tensor | None) -> tuple[int, ...]:
@@ -97,7 +104,7 @@ class CpuBackend(Backend):
         _, keys, kv_heads, _ = k.shape
         packed = _CALL.pack(
             *_view(q), *_view(k), *_view(v), *_view(call.mask), *_view(index), *_view(counts),
-            *map(_address, (key_end, q_scale, k_scale, *result)),
+            *map(_address, (key_end, q_scale, k_scale, *result)), _parallel_for(),
             batch, queries, keys, heads, kv_heads, head_dim, 0 if index is None else index.shape[-1],
             call.causal, torch.get_num_threads(), call.scale,
         )  # fmt: skip
