@@ -14,7 +14,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from diffusers import UniPCMultistepScheduler, WanPipeline
+from diffusers import WanPipeline
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
@@ -54,10 +54,11 @@ def main() -> int:
     parser.add_argument("--device")
     args = parser.parse_args()
     device = pick_device(args.device)
-    layers, frames, steps, guidance = (1, 33, 1, 1.0) if device.type == "cpu" else (wan.LAYERS, 81, 2, 5.0)
+    layers, frames, steps, guidance = (
+        (1, 33, 1, 1.0) if device.type == "cpu" else (wan.CONFIG["num_layers"], 81, 2, 5.0)
+    )
 
-    scheduler = UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3.0)
-    pipe = WanPipeline(None, None, None, scheduler, transformer=wan.transformer(device, layers=layers))
+    pipe = WanPipeline(None, None, None, wan.scheduler(), transformer=wan.transformer(device, num_layers=layers))
     pipe.set_progress_bar_config(disable=True)
     text_shape = (2, 1, wan.TEXT_TOKENS, pipe.transformer.config.text_dim)
     prompt, negative = torch.randn(text_shape, generator=torch.Generator().manual_seed(1)).to(device)

@@ -22,7 +22,7 @@ def measure_step(case: Case, settings: Settings) -> list[Row]:
     """A row for each variant, against stock eager. Errors are differences from its output."""
     assert case.grid
     device = settings.device
-    stock = wan.transformer(device, inputs.DTYPES[case.dtype], case.layers)
+    stock = wan.transformer(device, inputs.DTYPES[case.dtype], num_layers=case.layers)
     if case.inputs == "video":
         wan.substitute(stock, *inputs.qkv(case, device))
     names = ("stock+compile", "ours", "ours+compile") if case.compiled else ("ours",)

@@ -1,37 +1,57 @@
 """Wan 2.1 1.3B's transformer at its real size, with random weights."""
 
 import copy
+import re
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from accelerate import init_empty_weights
-from diffusers import WanTransformer3DModel
+from diffusers import ModelMixin, UniPCMultistepScheduler, WanTransformer3DModel
 from torch import Tensor, nn
 
 from lightx2v_xpu.bench.cases import Grid
 
-CONFIG = {"num_attention_heads": 12, "attention_head_dim": 128, "ffn_dim": 8960, "text_dim": 4096}
-LAYERS = 30
+CONFIG = {"num_attention_heads": 12, "attention_head_dim": 128, "ffn_dim": 8960, "text_dim": 4096, "num_layers": 30}
 TEXT_TOKENS = 512
 
+Converter = Callable[[str, Tensor], Tensor]
 
-def transformer(device: torch.device, dtype: torch.dtype = torch.bfloat16, layers: int = LAYERS) -> Any:
-    """The weights are drawn on the device, in the dtypes that `from_pretrained` would give them."""
-    with init_empty_weights(include_buffers=False):
-        model = WanTransformer3DModel(**CONFIG, num_layers=layers)
+
+def fill(model: Any, dtype: torch.dtype, device: torch.device, convert: Converter | None = None) -> Any:
+    """Give an empty model weights that keep activations near unit size, in the dtypes of `from_pretrained`.
+
+    They are drawn on `device`. `convert(name, weight)` may replace each one, as moving or quantising does.
+    """
+    wide = set(model._keep_in_fp32_modules or ()) if isinstance(model, ModelMixin) else set()
     rng = torch.Generator(device).manual_seed(0)
-    weights = {}
-    for name, empty in model.named_parameters():
-        wide = any(part in model._keep_in_fp32_modules for part in name.split("."))
-        weight = torch.empty_like(empty, dtype=torch.float32 if wide else dtype, device=device)
-        if weight.ndim > 1:
-            weights[name] = weight.normal_(std=weight[0].numel() ** -0.5, generator=rng)
-        else:
-            weights[name] = weight.fill_(0 if name.endswith("bias") else 1)
-    model.load_state_dict(weights, assign=True)
-    model.rope.float().to(device)
-    return model.eval().requires_grad_(False)
+    filled: dict[Tensor, nn.Parameter] = {}
+    for name, empty in list(model.named_parameters(remove_duplicate=False)):
+        if empty not in filled:  # Tied weights stay tied.
+            weight = torch.empty_like(empty, dtype=torch.float32 if wide & {*name.split(".")} else dtype, device=device)
+            if re.search(r"norm\w*\.weight|gamma", name):
+                weight.fill_(1)
+            else:
+                weight.normal_(std=weight[0].numel() ** -0.5 if weight.ndim > 1 else 0.02, generator=rng)
+            weight = convert(name, weight) if convert else weight
+            filled[empty] = weight if isinstance(weight, nn.Parameter) else nn.Parameter(weight, requires_grad=False)
+        owner, _, leaf = name.rpartition(".")
+        setattr(model.get_submodule(owner), leaf, filled[empty])
+    return model.eval()
+
+
+def empty_transformer(**changes: Any) -> Any:
+    with init_empty_weights(include_buffers=False):
+        return WanTransformer3DModel(**CONFIG | changes)
+
+
+def transformer(device: torch.device, dtype: torch.dtype = torch.bfloat16, **changes: Any) -> Any:
+    return fill(empty_transformer(**changes), dtype, device).to(device)
+
+
+def scheduler() -> Any:
+    return UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3.0)
 
 
 def sharing_weights(model: nn.Module) -> Any:

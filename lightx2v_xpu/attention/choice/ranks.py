@@ -8,6 +8,8 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
+import torch
+
 # Ranks that split one sequence reach a call together, but the first may then need minutes to check kernels.
 ARRIVAL = timedelta(seconds=10)
 DECISION = timedelta(seconds=900)
@@ -17,7 +19,7 @@ class Ranks:
     def __init__(self, group: Any) -> None:
         self.group = group
         self.leads = group.rank() == 0
-        self._store = group.get_group_store()
+        self._store = torch.distributed.distributed_c10d._get_process_group_store(group)  # torch 2.8 has no public way.
 
     def announce(self, question: str) -> None:
         self._set(f"asked/{question}", "1")

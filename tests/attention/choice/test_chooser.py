@@ -129,7 +129,10 @@ def test_pytorch_is_checked_too(tmp_path):
 
 def test_block_lists_go_to_the_fastest_kernel_that_reads_them_rightly(tmp_path):
     wrong_scales = Altered(call=lambda call: call._replace(scales=None))
-    with machine(tmp_path, xe=wrong_scales, triton=Right(0.5)), mock.patch.object(chooser, "typical", lambda *_: CALL):
+    with (
+        machine(tmp_path, xe=wrong_scales, triton=Right(0.5)),
+        mock.patch.object(chooser, "typical", return_value=CALL),
+    ):
         assert block_list_backend(CALL, int8=False) == "xe"
         assert block_list_backend(CALL) == "triton"
     with machine(tmp_path, xe=Altered(call=lambda call: call._replace(blocks=None))):
@@ -172,10 +175,10 @@ def test_the_saved_choice_does_not_flip(tmp_path):
 @pytest.mark.parametrize(
     "change",
     [
-        mock.patch.object(facts, "hardware", lambda device: {"name": "another", "driver": "2"}),
+        mock.patch.object(facts, "hardware", return_value={"name": "another", "driver": "2"}),
         mock.patch.object(facts, "__version__", "99"),
         mock.patch.object(torch, "__version__", "99"),
-        mock.patch.object(store, "_code_digest", lambda: "rebuilt"),
+        mock.patch.object(store, "_code_digest", return_value="rebuilt"),
     ],
     ids=["device", "package", "torch", "kernels"],
 )
@@ -260,7 +263,7 @@ def test_choosing_leaves_the_callers_state_alone(tmp_path):
 
 
 def test_nothing_is_measured_during_graph_capture(tmp_path):
-    capture = mock.patch.object(torch.cpu, "is_current_stream_capturing", lambda: True, create=True)
+    capture = mock.patch.object(torch.cpu, "is_current_stream_capturing", return_value=True, create=True)
     with machine(tmp_path, xe=(kernel := Right())):
         with capture:
             assert "graph capture" in chosen()[1]
