@@ -40,7 +40,7 @@ public:
     static int row_words(const Call& call) { return int(call.head_dim) * size_of(call.q.type) / kWord; }
     static int key_words(const Call& call) { return round_up(row_words(call), Score::kDepthStep); }
     static int value_rows(const Call& call) { return round_up(int(call.head_dim), Value::kRowStep); }
-    static size_t block_bytes(const Call& call) { return kKeyBlock * (key_words(call) * kWord + value_rows(call) * 2); }
+    static int block_bytes(const Call& call) { return kKeyBlock * (key_words(call) * kWord + value_rows(call) * 2); }
 
     Worker(const Call& call, int task_rows)
         : call_(call),
@@ -54,7 +54,8 @@ public:
           scores_(kStripVectors * kKeyBlock * sizeof(Vec)),
           weights_(kStripVectors * kWeightPitch * sizeof(Vec)),
           wide_keys_(kFloatKeys ? kKeyBlock * dim_ * kWord : 0),
-          wide_values_(kFloatValues ? kKeyBlock * dim_ * kWord : 0) {
+          wide_values_(kFloatValues ? kKeyBlock * dim_ * kWord : 0),
+          lookahead_(block_bytes(call)) {
         Score::begin();
     }
 
@@ -72,6 +73,10 @@ public:
             const int count = int(std::min<size_t>(kBlocks, visits_.size() - first));
             const float *keys[kBlocks], *values[kBlocks];
             for (int i = 0; i < count; ++i) fetch_block(visits_[first + i], head, keys[i], values[i]);
+            lookahead_.clear();
+            for (size_t i = first + kBlocks; i < std::min(first + 2 * kBlocks, visits_.size()); ++i) {
+                lookahead_.add(head.await(visits_[i].id));
+            }
             for (int column = 0; column < columns; column += kStripVectors) {
                 Strip strip{column, std::min(kStripVectors, columns - column), {}, 0};
                 for (int i = 0; i < count; ++i) weigh_block(strip, visits_[first + i], i, keys[i], values[i]);
@@ -151,7 +156,7 @@ private:
         if (causal && visit.first_key >= first_row(strip.first_column + strip.columns)) return;
         const Term term{keys, queries_.as<Vec>() + strip.first_column * query_pitch_, depth_};
         Score::multiply({&term, 1, scores_.as<Vec>(), round_up(visit.keys, Score::kRowStep), strip.columns, depth_,
-                         query_pitch_, kKeyBlock, false});
+                         query_pitch_, kKeyBlock, false, lookahead_});
 
         Vec* const weights = weights_.as<Vec>() + slot * kWeightWords;
         for (int i = 0; i < strip.columns; ++i) {
@@ -255,7 +260,7 @@ private:
     void add_values(Strip& strip) {
         if (strip.pending_count == 0) return;
         Value::multiply({strip.pending, strip.pending_count, output(strip.first_column), value_rows(call_),
-                         strip.columns, kWeightWords, kWeightPitch, output_pitch_, has_output(strip.first_column)});
+                         strip.columns, kWeightWords, kWeightPitch, output_pitch_, has_output(strip.first_column), lookahead_});
         has_output(strip.first_column) = true;
         strip.pending_count = 0;
     }
@@ -287,6 +292,7 @@ private:
     const Call& call_;
     const int dim_, key_words_, depth_, query_pitch_, output_pitch_;
     const Buffer queries_, outputs_, scores_, weights_, wide_keys_, wide_values_;
+    Lookahead lookahead_;
     Task task_;
     std::vector<Visit> visits_;
     Column columns_[kMostColumns];

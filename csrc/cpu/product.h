@@ -12,6 +12,29 @@ struct Term {
     int depth;
 };
 
+// Brings the next key blocks into the L2 cache, a few lines at a time from inside the products. Their rows are read
+// too unevenly for the processor's own prefetcher, and asking for them all at once would stall.
+class Lookahead {
+public:
+    static constexpr int kMostBlocks = 8;
+    static constexpr int kStepBytes = 4 * kCacheLine;  // divides every block's size
+
+    explicit Lookahead(int block_bytes) : block_bytes_(block_bytes) {}
+
+    void clear() { first_ = count_ = offset_ = 0; }
+    void add(const void* block) { blocks_[count_++] = static_cast<const char*>(block); }
+
+    INLINE void step() {
+        if (first_ == count_) return;
+        UNROLL for (int i = 0; i < kStepBytes; i += kCacheLine) _mm_prefetch(blocks_[first_] + offset_ + i, _MM_HINT_T1);
+        if ((offset_ += kStepBytes) == block_bytes_) offset_ = 0, ++first_;
+    }
+
+private:
+    const char* blocks_[kMostBlocks];
+    int block_bytes_, first_ = 0, count_ = 0, offset_ = 0;
+};
+
 // C is, or grows by, the sum of the terms' products. A pitch is from one row of A, or one column, to the next.
 struct Product {
     const Term* terms;
@@ -20,6 +43,7 @@ struct Product {
     int rows, columns;
     int a_pitch, b_pitch, c_pitch;
     bool accumulate;
+    Lookahead& lookahead;
 };
 
 // An engine that keeps a patch of C in vector registers, and gives `Dot::step` a broadcast word of A and a vector of B.
@@ -35,7 +59,7 @@ struct RegisterEngine : Dot {
         if constexpr (kColumns > 1) {
             if (p.columns < kColumns) return multiply<kColumns - 1>(p);
         }
-        patches<2 * kColumns <= kStripVectors ? 8 : 6, kColumns>(p, 0);
+        patches<kPatchRows[kColumns - 1], kColumns>(p, 0);
     }
 
 private:
@@ -43,7 +67,7 @@ private:
     static NOINLINE void patches(const Product& p, int row) {
         for (; row + kRows <= p.rows; row += kRows) patch<kRows, kColumns>(p, row);
         if constexpr (kRows > kRowStep) {
-            if (row < p.rows) patches<kRows - kRowStep, kColumns>(p, row);
+            if (row < p.rows) patches<round_up(kRows / 2, kRowStep), kColumns>(p, row);
         }
     }
 
@@ -55,6 +79,8 @@ private:
         UNROLL for (int j = 0; j < kColumns; ++j) {
             UNROLL for (int i = 0; i < kRows; ++i) sum[i][j] = p.accumulate ? c[j * c_pitch + i] : zero();
         }
+        p.lookahead.step();
+        p.lookahead.step();
         // One term, as `kBlocks` says.
         const float* a = p.terms->a + row * a_pitch;
         const Vec* b = p.terms->b;

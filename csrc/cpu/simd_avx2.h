@@ -5,7 +5,8 @@
 using Vec = __m256;
 using Condition = __m256;
 constexpr int kLanes = 8;
-constexpr int kStripVectors = 2;  // 6 rows of 2 accumulators, 2 operands and a broadcast fill the 16 registers
+constexpr int kStripVectors = 2;
+constexpr int kPatchRows[kStripVectors] = {8, 6};  // of accumulators, for each width of strip; there are 16 registers
 
 INLINE __m256i bits(Vec x) { return _mm256_castps_si256(x); }
 INLINE Vec words(__m256i x) { return _mm256_castsi256_ps(x); }

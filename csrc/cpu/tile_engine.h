@@ -63,6 +63,7 @@ private:
                 _tile_loadd(4, a + k, a_bytes);
                 _tile_loadd(6, b + k, sizeof(Vec));
                 TILE_DOT(0, 4, 6)
+                p.lookahead.step();
                 if (kWide) {
                     _tile_loadd(7, b + p.b_pitch + k, sizeof(Vec));
                     TILE_DOT(1, 4, 7)
