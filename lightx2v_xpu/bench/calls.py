@@ -66,14 +66,14 @@ def measure_call(case: Case, settings: Settings) -> list[Row]:
     (q, k, v), mask = inputs.qkv(case, device), inputs.mask(case, device)
     grid = case.grid if case.tolerance and not case.text else None
     outcome = _serve(q, k, v, mask, Budget(case.tolerance, grid), backend)
-    exact = partial(sdp, q, k, v, mask=mask, backend=backend)
-    ours = Rival(partial(exact, tolerance=case.tolerance, grid=grid))
+    exact = Rival(partial(sdp, q, k, v, mask=mask, backend=backend))
+    ours = Rival(partial(sdp, q, k, v, mask=mask, backend=backend, tolerance=case.tolerance, grid=grid))
     theirs = baseline.contenders(q, k, v, mask)
 
     rivals = {"ours": ours, **theirs}
     if case.tolerance:
-        exact()
-        rivals["exact"] = Rival(exact)
+        exact.call()
+        rivals["exact"] = exact
     flops = dict.fromkeys(rivals, case.flops)
     if ceiling := _matmul_ceiling(case, device):
         rivals["matmul"], flops["matmul"] = ceiling
@@ -86,7 +86,7 @@ def measure_call(case: Case, settings: Settings) -> list[Row]:
     rows, expected = _sampled_reference(q, k, v, mask)
     best.error = relative_error(stock[:, rows], expected)
     # An approximation's error is uneven, so every row counts; beside it, 16-bit rounding is small.
-    subject.error = relative_error(out, exact()) if case.tolerance else relative_error(out[:, rows], expected)
+    subject.error = relative_error(out, exact.call()) if case.tolerance else relative_error(out[:, rows], expected)
     return [Row(case, subject, best, outcome._asdict(), list(figures.values()))]
 
 

@@ -21,7 +21,7 @@ def _spread(figures: Figures) -> str:
 
 def _notes(row: Row) -> list[str]:
     case, served = row.case, row.served
-    notes = [case.mask] if case.mask else []
+    notes: list[str] = [case.mask] if case.mask else []
     if case.tolerance:
         notes.append(f"tolerance {case.tolerance:g}")
     if case.tolerance and "density" in served:

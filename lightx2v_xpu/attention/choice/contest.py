@@ -18,7 +18,8 @@ Runner = Callable[[str, Call], Result]
 
 SPOT_ROWS = 32
 EPSILONS = 4
-BUDGET = 0.15
+# A race lasts at least BUDGET seconds. It has ROUNDS rounds, unless those would outlast PATIENCE.
+BUDGET, PATIENCE = 0.15, 1.0
 ROUNDS = 5
 # A back end this far behind, on a call this long, gets no more rounds.
 HOPELESS, TELLING_SECONDS = 2.0, 0.02
@@ -65,8 +66,11 @@ def _times(rivals: dict[str, Rival], device: torch.device) -> dict[str, float]:
     times = {name: seconds(rival, device) for name, rival in rivals.items()}
     limit = max(HOPELESS * min(times.values()), TELLING_SECONDS)
     # One interruption must not put a back end out.
-    times |= {name: min(taken, seconds(rivals[name], device)) for name, taken in times.items() if taken > limit}
+    doubtful = [name for name, taken in times.items() if limit < taken < PATIENCE]
+    times |= {name: min(times[name], seconds(rivals[name], device)) for name in doubtful}
     close = {name: rival for name, rival in rivals.items() if times[name] <= limit}
     if len(close) > 1:
-        times |= {name: sorted(taken)[len(taken) // 4] for name, taken in race(close, device, BUDGET, ROUNDS).items()}
+        rounds = min(math.ceil(PATIENCE / sum(times[name] for name in close)), ROUNDS)
+        for name, samples in race(close, device, BUDGET, rounds).items():
+            times[name] = sorted([times[name], *samples])[len(samples) // 4]
     return times

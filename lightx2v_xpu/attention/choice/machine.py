@@ -26,6 +26,14 @@ def versions() -> dict[str, str]:
     return {"lightx2v-xpu": __version__, "torch": str(torch.__version__), **installed(*TRITON_DISTRIBUTIONS)}
 
 
+def workers(device: torch.device) -> int:
+    """How many threads, Xe cores or multiprocessors share a call."""
+    if device.type == "cpu":
+        return torch.get_num_threads()
+    properties = torch.get_device_module(device).get_device_properties(device)
+    return max(int(properties.gpu_subslice_count if device.type == "xpu" else properties.multi_processor_count), 1)
+
+
 def hardware(device: torch.device) -> dict[str, str | int]:
     if device.type == "cpu":
         return {"name": _processor(), "instructions": torch.backends.cpu.get_cpu_capability()}
@@ -33,12 +41,12 @@ def hardware(device: torch.device) -> dict[str, str | int]:
         return {"name": device.type}
     properties = torch.get_device_module(device).get_device_properties(device)
     facts: dict[str, str | int] = {"name": properties.name, "memory_mb": properties.total_memory >> 20}
+    facts["cores"] = workers(device)  # Many Intel GPUs share a name such as "Intel(R) Graphics".
     if device.type == "xpu":
-        # Many Intel GPUs share a name such as "Intel(R) Graphics".
-        return facts | {"units": properties.gpu_eu_count, "driver": properties.driver_version}
+        return facts | {"driver": properties.driver_version}
     runtime = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
     kernel_module = _first_line(Path("/proc/driver/nvidia/version"), "NVRM")
-    return facts | {"units": properties.multi_processor_count, "driver": f"{runtime} {kernel_module}".strip()}
+    return facts | {"driver": f"{runtime} {kernel_module}".strip()}
 
 
 def _processor() -> str:

@@ -10,13 +10,16 @@ import torch
 from torch import Tensor
 
 from lightx2v_xpu.attention.choice.kinds import Variant
+from lightx2v_xpu.attention.choice.machine import workers
 from lightx2v_xpu.attention.masks import block_list, block_map
 from lightx2v_xpu.backends.contract import QUERY_BLOCK, Call, count_blocks, unexpanded
 
-# Tens of milliseconds on each kind of device; for a processor, on each thread.
-PROBE_FLOPS = {"cpu": 4e9, "xpu": 1e12, "cuda": 1e13}
+# Tens of milliseconds' work for one thread, Xe core or multiprocessor.
+PROBE_FLOPS = {"cpu": 4e9, "xpu": 5e10, "cuda": 2e11}
 # With fewer rows, a kernel's preparation of K and V would count for too much.
 FEWEST_ROWS = 1024
+# With fewer rows than this for each worker, over all heads, some would stand idle.
+ROWS_PER_WORKER = 512
 MOST_MASK_ELEMENTS = 2**27
 
 
@@ -26,7 +29,7 @@ def flops(call: Call) -> int:
 
 def shrink(call: Call) -> Call:
     device = call.q.device
-    budget = PROBE_FLOPS[device.type] * (torch.get_num_threads() if device.type == "cpu" else 1)
+    budget = workers(device) * max(PROBE_FLOPS[device.type], ROWS_PER_WORKER * 4 * call.k.shape[1] * call.k.shape[3])
 
     def fitting(size: int, least: int) -> int:
         """What `size`, one factor of the call as it now is, must come down to."""
