@@ -1,4 +1,5 @@
 import os
+import tempfile
 
 import pytest
 import torch
@@ -6,6 +7,10 @@ from hypothesis import HealthCheck, settings
 
 if not torch.accelerator.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+
+# The tests leave the user's own record of back-end choices alone.
+_cache = tempfile.TemporaryDirectory()
+os.environ["LIGHTX2V_XPU_CACHE"] = _cache.name
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=25, suppress_health_check=list(HealthCheck)

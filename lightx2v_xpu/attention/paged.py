@@ -93,7 +93,7 @@ def _paged_attention(
     call = Call(q, k, v, scale)
     unserved = check_backend(call, backend)
     if q.numel() and lengths.any():
-        backend = backend or (None if unserved else choice.block_list_backend(call)) or "torch"
+        backend = backend or (None if unserved else choice.block_list_backend(call, int8=False)) or "torch"
         out, lse = backends.get(backend).run(call._replace(blocks=_block_list(q, table, lengths, page_size)))
     else:
         out, lse = no_keys(call)

@@ -4,6 +4,7 @@ import math
 
 from lightx2v_xpu import backends
 from lightx2v_xpu.attention import choice, exact
+from lightx2v_xpu.attention.approx import control
 from lightx2v_xpu.attention.checks import unserved
 from lightx2v_xpu.attention.site import Budget, Outcome
 from lightx2v_xpu.backends.contract import DTYPES, Call, Result, empty_result
@@ -13,9 +14,15 @@ def serve(call: Call, budget: Budget, backend: str | None) -> tuple[Result, Outc
     reason = check_backend(call, backend)
     if not (call.q.numel() and call.k.numel()):
         return no_keys(call), Outcome(backend or "torch", "an empty call")
+    declined = None
+    if budget.tolerance and not reason and not (declined := control.declined(call, budget)):
+        name = backend or choice.block_list_backend(call)
+        if name is not None and name != "torch":
+            return control.attend_within(name, call, budget)
+        declined = "PyTorch's attention is always exact"
     if backend is None:
         backend, reason = ("torch", reason) if reason else choice.choose(call, exact.run)
-    return exact.run(backend, call), Outcome(backend, reason)
+    return exact.run(backend, call), Outcome(backend, reason or declined)
 
 
 def check_backend(call: Call, backend: str | None) -> str | None:

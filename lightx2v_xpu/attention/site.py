@@ -8,7 +8,7 @@ share one compiled block.
 import itertools
 import weakref
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -41,7 +41,7 @@ class Outcome(NamedTuple):
 
 class Site(ABC):
     _numbers = itertools.count()
-    _alive: "weakref.WeakValueDictionary[int, Site]" = weakref.WeakValueDictionary()
+    _alive: ClassVar["weakref.WeakValueDictionary[int, Site]"] = weakref.WeakValueDictionary()
 
     def __init__(self) -> None:
         self._register()

@@ -10,7 +10,7 @@ def tolerance(text: str) -> float:
     return value
 
 
-def add_attention_options(parser: argparse.ArgumentParser) -> None:
+def add_attention_options(parser: argparse._ActionsContainer) -> None:
     parser.add_argument("--device", help="such as xpu, xpu:1, cuda or cpu (default: the best one present)")
     parser.add_argument(
         "--backend", choices=("xe", "triton", "cpu", "torch"), help="attention kernel (default: the fastest)"

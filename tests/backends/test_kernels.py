@@ -147,7 +147,7 @@ def test_every_output_element_is_written(target):
 def test_offsets_past_32_bits(target, far):
     """The buffer is 4 GB of address space, of which only the rows in use are touched."""
     axis = ("batch", "tokens", "heads").index(far)
-    if target.device.type == "xpu" and not target.backend.name == "xe":
+    if target.device.type == "xpu" and target.backend.name != "xe":
         pytest.skip("some Arc cards refuse one allocation over 4 GB")
     buffer = torch.empty(2**31 + 2**20, dtype=target.dtype, device=target.device)
     strides = [4096, 512, 64, 1]

@@ -1,0 +1,1 @@
+"""Attention within an error budget. `control` runs the steps; docs/tolerance.md explains them."""

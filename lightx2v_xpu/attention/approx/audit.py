@@ -1,0 +1,72 @@
+"""The check on every approximate result.
+
+Fresh rows are computed exactly from the caller's own tensors. The error that a sample can miss is estimated
+beside them, from the mass that was guessed in every row.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightx2v_xpu.attention.approx.parts import merge, result_rows, rows_of
+from lightx2v_xpu.attention.approx.probe import attend_rows, scattered
+from lightx2v_xpu.attention.approx.sparse import Estimate
+from lightx2v_xpu.attention.approx.survey import Survey
+from lightx2v_xpu.attention.approx.tails import rare_key_error
+from lightx2v_xpu.backends.contract import QUERY_BLOCK, Backend, Call, Result
+
+# Wide, because errors have a heavy tail: a sample that misses it also underrates its own spread.
+STANDARD_ERRORS = 3.5
+# Measured errors of peaked heads are typically this many times what normal scores would give.
+TAIL_FACTOR = 2.0
+# Each head has one row in this many checked, and if that does not settle it, one in the second number.
+ONE_IN = (64, 16)
+MIN_ROWS = (2 * QUERY_BLOCK, 4 * QUERY_BLOCK)
+# Chances are whole numbers of this fraction of the mean, because sums of integers repeat exactly on a GPU.
+TICKETS = 64
+FINE = 2**24
+
+
+class Audit(NamedTuple):
+    error: float
+    bound: float
+    """The error with its safety margin."""
+
+
+def audit(backend: Backend, call: Call, text: Result | None, found: Survey, estimate: Estimate, limit: float) -> Audit:
+    """The relative error of `estimate`, the attention of `call` merged with `text`. It mends the rows it checks."""
+    out, guessed, weight = estimate
+    size = torch.linalg.vector_norm(out[0], dim=-1, dtype=torch.float32).square_()
+    exposure = weight * guessed
+    risk = exposure * guessed
+    tickets = _tickets(size, risk)
+    per_head = torch.stack((exposure.sum(0), risk.sum(0), found.value_variance / size.sum(), found.score_variance))
+    for one_in, least in zip(ONE_IN, MIN_ROWS, strict=True):
+        rows, stands_for = _draw(tickets, max(round(len(size) / one_in / QUERY_BLOCK) * QUERY_BLOCK, least))
+        exact = merge(attend_rows(backend, call, rows), result_rows(text, rows)).out
+        errors = (rows_of(out, rows) - exact)[0].square().sum(-1) * (stands_for - 1).clamp_(min=0) / size.sum()
+        out.scatter_(1, rows[None, :, :, None].expand_as(exact), exact.to(out.dtype))
+        total, variance = torch.stack((errors.sum(), errors.var(0).sum() * len(rows))).tolist()
+        margin = STANDARD_ERRORS * math.sqrt(variance)
+        if abs(total - limit**2) > margin:
+            break
+    mass, squares, unit, score_variance = per_head.cpu().numpy()
+    rare = TAIL_FACTOR * unit * mass @ rare_key_error(squares / (mass + 1e-30), score_variance, call.k.shape[1])
+    return Audit(math.sqrt(total), math.sqrt(max(total + margin, rare)))
+
+
+def _tickets(*risks: Tensor) -> Tensor:
+    """Each row's chance [H, L]. Half of it is even, and the rest follows the risks, each [L, H]."""
+    stacked = torch.stack([risk.T for risk in risks])
+    relative = (stacked / stacked.mean(-1, keepdim=True)).nan_to_num_(0, 0, 0).mean(0)
+    return ((1 + relative) * TICKETS).long()
+
+
+def _draw(tickets: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Rows [count, H], one from each equal share of the tickets, and how many rows each stands for."""
+    ends = tickets.cumsum(-1)
+    total = ends[:, -1:]
+    rows = torch.searchsorted(ends, scattered(count, FINE, ends.device) * total // FINE, right=True)
+    return rows.T, (total / (count * tickets.gather(1, rows))).T

@@ -1,0 +1,132 @@
+"""One pass over each of Q, K and V: reorder, centre, quantise, and take the statistics that selection needs."""
+
+from importlib.util import find_spec
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lightx2v_xpu.attention.approx.order import SMALLEST_BOX, compact_order
+from lightx2v_xpu.attention.site import Grid
+from lightx2v_xpu.backends.contract import KEY_BLOCK, QUERY_BLOCK, Call, Scales, count_blocks
+
+INT8_MAX = 127
+MOMENT_KEYS = 512
+HAS_TRITON = find_spec("triton") is not None
+
+
+class Packed(NamedTuple):
+    """A tensor in the new order, heads first, padded to whole query blocks by repeating its last token."""
+
+    rows: Tensor
+    """[H, L, D]. bf16 whatever the input: its range lets a kernel keep one shift for a whole row."""
+    means: Tensor
+    """[H, L / SMALLEST_BOX, D], fp32."""
+    energy: Tensor
+    """[H, L], fp32: each row's weighted sum of squares."""
+    int8: Tensor | None
+    """[H, L, D]"""
+    scales: Tensor | None
+    """[H, L / rows that share a scale]"""
+
+    def block_means(self, block: int) -> Tensor:
+        return self.means.unflatten(1, (-1, block // SMALLEST_BOX)).mean(2)
+
+
+class Packing(NamedTuple):
+    """One sample, packed. Scores on these keys are lower than on the caller's by `Q . centre`."""
+
+    call: Call
+    q: Packed
+    k: Packed
+    v: Packed
+    grid: Grid
+    order: Tensor
+    """The caller's row for each packed query."""
+    centre: Tensor
+    """[H, D]"""
+
+    def as_call(self, int8: bool) -> Call:
+        queries, keys = self.call.q.shape[1], self.call.k.shape[1]
+        q, k, scales = self.q.rows, self.k.rows, None
+        if int8:
+            assert self.q.int8 is not None
+            assert self.k.int8 is not None
+            assert self.q.scales is not None
+            assert self.k.scales is not None
+            q, k, key_blocks = self.q.int8, self.k.int8, count_blocks(keys, KEY_BLOCK)
+            scales = Scales(
+                self.q.scales[None, :, :queries].contiguous(), self.k.scales[None, :, :key_blocks].contiguous()
+            )
+        q, k, v = (x[None, :, :n].transpose(1, 2) for x, n in ((q, queries), (k, keys), (self.v.rows, keys)))
+        return self.call._replace(q=q, k=k, v=v, scales=scales)
+
+
+def pack_call(call: Call, grid: Grid | None, int8: bool) -> Packing:
+    """Pack a call of one sample. `grid` reorders the queries, and the keys if they are as many."""
+    q, k, v = call.q[0], call.k[0], call.v[0]
+    if (group := q.shape[1] // k.shape[1]) > 1:
+        k, v = (x.repeat_interleave(group, dim=1) for x in (k, v))
+    grid = grid or (1, 1, len(q))
+    order = compact_order(grid, q.device)
+    key_order = order if len(k) == len(q) else compact_order((1, 1, len(k)), q.device)
+    # Softmax ignores any vector taken from all keys alike, so a sample's mean serves as well as the true one.
+    variance, centre = torch.var_mean(k[:: count_blocks(len(k), MOMENT_KEYS) | 1].float(), dim=0)
+    return Packing(
+        call,
+        # Weighted so, a query's energy is the variance of its scores.
+        pack(q, order, weights=variance * call.scale**2, scale_rows=1 if int8 else 0),
+        pack(k, key_order, centre=centre, scale_rows=KEY_BLOCK if int8 else 0),
+        pack(v, key_order),
+        grid,
+        order,
+        centre,
+    )
+
+
+def pack(
+    x: Tensor, order: Tensor, *, centre: Tensor | None = None, weights: Tensor | None = None, scale_rows: int = 0
+) -> Packed:
+    """Pack `x`, [L, H, D], with one int8 scale for every `scale_rows` rows, or no int8 copy if that is 0."""
+    _, heads, dim = x.shape
+    length = count_blocks(len(order), QUERY_BLOCK) * QUERY_BLOCK
+    packed = Packed(
+        x.new_empty(heads, length, dim, dtype=torch.bfloat16),
+        x.new_empty(heads, length // SMALLEST_BOX, dim, dtype=torch.float32),
+        x.new_empty(heads, length, dtype=torch.float32),
+        x.new_empty(heads, length, dim, dtype=torch.int8) if scale_rows else None,
+        x.new_empty(heads, length // scale_rows, dtype=torch.float32) if scale_rows else None,
+    )
+    (fill_fused if HAS_TRITON and x.device.type in ("xpu", "cuda") else fill)(packed, x, order, centre, weights)
+    return packed
+
+
+def fill(packed: Packed, x: Tensor, order: Tensor, centre: Tensor | None, weights: Tensor | None) -> None:
+    """A head at a time, so that the intermediate values stay in cache."""
+    order = torch.cat((order, order[-1].expand(packed.rows.shape[1] - len(order))))
+    for h in range(x.shape[1]):
+        rows = x[:, h].index_select(0, order).float()
+        if centre is not None:
+            rows -= centre[h]
+        packed.rows[h] = rows
+        packed.means[h] = F.avg_pool2d(rows[None], (SMALLEST_BOX, 1))[0]
+        packed.energy[h] = rows.square().sum(1) if weights is None else rows.square() @ weights[h]
+        if packed.int8 is not None and packed.scales is not None:
+            groups = rows.view(packed.scales.shape[1], -1)
+            packed.scales[h] = groups.abs().amax(1).clamp(min=1e-30) / INT8_MAX
+            packed.int8[h] = groups.div_(packed.scales[h, :, None]).round_().view_as(rows)
+
+
+def fill_fused(packed: Packed, x: Tensor, order: Tensor, centre: Tensor | None, weights: Tensor | None) -> None:
+    import triton
+
+    from lightx2v_xpu.attention.approx.packing_kernel import pack_block
+
+    heads, length, dim = packed.rows.shape
+    with torch.accelerator.device_index(x.device.index):
+        pack_block[(length // KEY_BLOCK * heads,)](
+            x, order, centre, weights, *packed, x.stride(), len(order), length, heads,
+            D=dim, BLOCK_D=triton.next_power_of_2(dim), ROWS=KEY_BLOCK, BOX=SMALLEST_BOX, INT8_MAX=INT8_MAX,
+            SCALE_EACH_ROW=packed.scales is not None and packed.scales.shape[1] == length,
+        )  # fmt: skip

@@ -1,0 +1,57 @@
+"""Carrying out a plan: the kernel takes the kept blocks, and block means stand in for the rest."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightx2v_xpu.attention.approx.packing import Packing
+from lightx2v_xpu.attention.approx.parts import lse_of, merge, share
+from lightx2v_xpu.attention.approx.plan import Plan
+from lightx2v_xpu.attention.approx.survey import Survey, head_chunks
+from lightx2v_xpu.attention.masks import BlockMap, block_list
+from lightx2v_xpu.backends.contract import QUERY_BLOCK, Backend, Result, unexpanded
+
+
+class Estimate(NamedTuple):
+    """An approximate result in the caller's order."""
+
+    out: Tensor
+    guessed: Tensor
+    """[Lq, H]: the share of each row's attention to the video that stand-ins took."""
+    weight: Tensor
+    """[Lq, H]: the square of the video's share of the row, which scales its squared error."""
+
+
+def attend_sparsely(backend: Backend, packing: Packing, found: Survey, plan: Plan, text: Result | None) -> Estimate:
+    call = packing.as_call(plan.int8)
+    if call.mask is not None and call.mask.dtype == torch.float16:
+        call = call._replace(mask=unexpanded(call.mask).float().expand(call.mask.shape))
+    threshold, gain = torch.from_numpy(np.stack((plan.threshold, plan.gain))).to(call.q.device)
+    skip = found.importance < threshold[:, None, None]
+    kept = backend.run(
+        call._replace(blocks=block_list(BlockMap(found.blocks.visited & ~skip, found.blocks.whole), call))
+    )
+
+    values, log_mass = _stand_ins(found, skip)
+    place = packing.order.argsort()
+    block = place // QUERY_BLOCK
+    rest = Result(
+        values.transpose(0, 1).to(kept.out.dtype).contiguous().index_select(0, block)[None],
+        ((log_mass + gain[:, None])[:, block] + found.spread[:, place]).T[None],
+    )
+    video = merge(Result(kept.out[0].index_select(0, place)[None], lse_of(kept)[:, place]), rest)
+    final = merge(video, text)
+    return Estimate(final.out.to(packing.call.v.dtype), share(rest, video)[0], share(video, final)[0].square_())
+
+
+def _stand_ins(found: Survey, skip: Tensor) -> tuple[Tensor, Tensor]:
+    """For each query block, the mean value [H, blocks, D] and the log mass [H, blocks] of what it skips."""
+    values, log_mass = [], []
+    for heads in head_chunks(skip, 4 * skip[0].numel()):
+        scores = found.scores(heads).masked_fill_(~skip[heads], -math.inf)
+        values.append(scores.softmax(-1).nan_to_num_(0) @ found.values[heads])
+        log_mass.append(scores.logsumexp(-1))
+    return torch.cat(values), torch.cat(log_mass)

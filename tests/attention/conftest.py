@@ -1,0 +1,18 @@
+from unittest import mock
+
+import pytest
+import torch
+
+from lightx2v_xpu.attention.approx import control
+
+
+@pytest.fixture
+def device():
+    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+
+@pytest.fixture
+def small_calls_gain():
+    """Let calls small enough for a quick test be approximated."""
+    with mock.patch.object(control, "MIN_TOKENS", 256), mock.patch.dict(control.MIN_FLOPS, clear=True):
+        yield

@@ -1,0 +1,204 @@
+"""`tolerance=`: the true error over all rows stays within the budget, whatever the input."""
+
+from functools import cache
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from lightx2v_xpu import backends, sdp
+from lightx2v_xpu.attention.approx import control, forecast, packing, probe, survey
+from lightx2v_xpu.attention.approx.order import compact_order, touching_blocks
+from lightx2v_xpu.attention.op import attend
+from lightx2v_xpu.attention.site import Budget
+from lightx2v_xpu.bench.hard_inputs import HARD_INPUTS
+from lightx2v_xpu.bench.workload import video_qkv
+from tests.attention.sites import Listener
+
+pytestmark = pytest.mark.usefixtures("small_calls_gain")
+GRID = (5, 18, 25)
+TOKENS = 5 * 18 * 25
+
+
+@cache
+def _video(seed, heads):
+    return video_qkv(GRID, heads, 64, seed=seed)
+
+
+def video(device, seed=1, heads=4, dtype=torch.bfloat16):
+    return [x.to(device, dtype, copy=True) for x in _video(seed, heads)]
+
+
+def kernel(x):
+    return "cpu" if x.is_cpu else "triton"
+
+
+def errors(out, exact):
+    return (out.float() - exact.float()).flatten(1).norm(dim=1) / exact.float().flatten(1).norm(dim=1)
+
+
+def within(budget, q, k, v, **options):
+    """Check the budget against PyTorch in fp32; return the output, the exact output and the outcome."""
+    site = Listener(budget)
+    out, _ = attend(q, k, v, backend=kernel(q), site=site, **options)
+    if "mask" in options and options["mask"].is_floating_point():
+        options["mask"] = options["mask"].float()
+    exact = sdp(q.float(), k.float(), v.float(), backend="torch", **options)
+    assert (out.shape, out.dtype) == (q.shape, q.dtype)
+    assert errors(out, exact).max() <= budget.tolerance
+    return out, exact, site.outcomes[0]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_larger_budget_skips_more(device, dtype):
+    densities = []
+    for tolerance in (0.02, 0.05, 0.1, 0.3):
+        out, exact, outcome = within(Budget(tolerance, GRID), *video(device, dtype=dtype))
+        assert outcome.error == pytest.approx(errors(out, exact).item(), rel=0.3, abs=0.005)
+        densities.append(outcome.density)
+    assert densities == sorted(densities, reverse=True)
+    assert densities[-1] < 0.6
+
+
+@pytest.mark.parametrize("tolerance", [0.02, 0.1])
+@pytest.mark.parametrize("kind", HARD_INPUTS)
+def test_hard_inputs(device, kind, tolerance):
+    within(Budget(tolerance, GRID), *HARD_INPUTS[kind](*video(device), torch.Generator(device).manual_seed(0)))
+
+
+def test_the_gpu_way_of_planning(device):
+    with (
+        mock.patch.dict(probe.BUSY_TILES, cpu=24),
+        mock.patch.dict(survey.CHUNK_ELEMENTS, cpu=2**26),
+        mock.patch.object(survey, "estimating_dtype", return_value=torch.bfloat16),
+        mock.patch.object(forecast, "estimating_dtype", return_value=torch.bfloat16),
+    ):
+        assert within(Budget(0.1, GRID), *video(device))[2].density < 0.8
+
+
+def test_each_sample_has_its_own_budget_and_results_repeat(device):
+    alone = video(device)
+    q, k, v = (torch.cat((x, torch.randn_like(x) * size)) for x, size in zip(alone, (1, 1, 1000), strict=True))
+    state = torch.get_rng_state()
+    out = within(Budget(0.1, GRID), q, k, v)[0]
+    assert torch.equal(out[:1], sdp(*alone, tolerance=0.1, grid=GRID, backend=kernel(q)))
+    assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize("start", [0, 70])
+def test_text_rows_and_keys_stay_exact(device, start):
+    def with_text(x):
+        text = x[:, torch.randperm(TOKENS)[:70]]
+        return torch.cat((text[:, :start], x, text[:, start:]), dim=1)
+
+    q, k, v = map(with_text, video(device))
+    text = slice(0, 70) if start else slice(TOKENS, None)
+    mask = torch.ones(TOKENS + 70, dtype=torch.bool, device=device)
+    mask[text][50:] = False
+    v[:, ~mask] = 1e4
+    out, exact, outcome = within(Budget(0.1, GRID, start), q, k, v, mask=mask)
+    assert outcome.density < 0.8
+    assert errors(out[:, text], exact[:, text]) < 0.004
+
+
+@pytest.mark.parametrize("kind", ["padding", "block causal", "causal", "additive", "empty rows"])
+def test_masks_keep_their_meaning(device, kind):
+    q, k, v = video(device, dtype=torch.float16)
+    frame = torch.arange(TOKENS, device=device) // 450
+    allowed = frame != 3
+    v[:, ~allowed] = 1 if "causal" in kind else 1e4
+    options = {
+        "padding": {"mask": allowed},
+        "block causal": {"mask": frame[:, None] >= frame},
+        "causal": {"causal": True},
+        "additive": {"mask": allowed.half().log() - (frame == 1).half()},
+        "empty rows": {"mask": allowed[:, None] & allowed},
+    }[kind]
+    out, exact, outcome = within(Budget(0.2, GRID), q, k, v, **options)
+    assert outcome.density < 1
+    assert out[exact.eq(0).all(-1)].eq(0).all()
+
+
+@settings(max_examples=8)
+@given(st.integers(256, 900), st.integers(256, 900), st.sampled_from([8, 64, 72]), st.sampled_from([1, 2, 4]))
+def test_any_shape(device, queries, keys, dim, kv_heads):
+    q, k, v = (x[..., torch.arange(dim) % 64] for x in video(device))
+    within(Budget(0.2), q[:, :queries], k[:, :keys, :kv_heads], v[:, :keys, :kv_heads])
+
+
+def test_the_audit_catches_a_forecast_that_is_wrong(device):
+    def rosy(*arguments):
+        honest = forecast.forecast(*arguments)
+        return honest._replace(error=honest.error * 1e-4)
+
+    with mock.patch.object(control, "forecast", rosy):
+        assert "failed its error check" in within(Budget(0.03, GRID), *video(device))[2].reason
+
+
+@pytest.mark.parametrize("which", range(3))
+def test_nan_reaches_the_output_as_in_exact_attention(device, which):
+    inputs = video(device)
+    inputs[which][0, 77, 1, 3] = torch.nan
+    out, exact = (sdp(*inputs, tolerance=tolerance, backend=kernel(inputs[0])) for tolerance in (0.1, 0))
+    assert torch.equal(out.isnan(), exact.isnan())
+
+
+def test_zeros(device):
+    q = torch.zeros(1, 512, 2, 64, dtype=torch.bfloat16, device=device)
+    assert sdp(q, q, q, tolerance=0.1, backend=kernel(q)).eq(0).all()
+
+
+def test_calls_that_cannot_gain_are_exact(device):
+    q, k, v = video(device)
+    name = kernel(q)
+    exact = sdp(q, k, v, backend=name)
+    assert torch.equal(sdp(q, k, v, tolerance=0.001, backend=name), exact)
+    assert torch.equal(sdp(q, k, v, tolerance=0.1, return_lse=True, backend=name)[0], exact)
+    assert torch.equal(sdp(q[:, :128], k, v, tolerance=0.1, backend=name), exact[:, :128])
+    assert torch.equal(sdp(q.requires_grad_(), k, v, tolerance=0.1, backend=name), exact)
+
+
+@pytest.mark.parametrize("name", ["xe", "triton"])
+def test_the_gpu_kernels_serve_a_tolerance(device, name):
+    if reason := backends.get(name).missing(device):
+        pytest.skip(reason)
+    if name == "triton" and device.type == "cpu":
+        pytest.skip("Triton's interpreter gets bf16 wrong")
+    q, k, v = (x[:, :900, :1] for x in video(device))
+    site = Listener(Budget(0.3))
+    out, _ = attend(q, k, v, backend=name, site=site)
+    assert site.outcomes[0].precision == "int8"
+    assert 0.005 < errors(out, sdp(q, k, v, backend="torch")) <= 0.3
+
+
+@pytest.mark.parametrize("scale_rows", [0, 1, 64])
+def test_the_fused_pass_packs_what_pytorch_does(device, scale_rows):
+    pytest.importorskip("triton")
+    x = torch.randn(150, 2, 3, 72, device=device).half()[:, :, 1]
+    order = torch.randperm(150, device=device)
+    centre, weights = torch.rand(2, 2, 72, device=device)
+    plain = packing.pack(x, order, scale_rows=scale_rows)
+    # fp16 rows, because Triton's interpreter gets bf16 wrong.
+    plain = plain._replace(rows=plain.rows.half())
+    fused = packing.Packed(*(None if part is None else torch.zeros_like(part) for part in plain))
+    packing.fill(plain, x, order, centre, weights)
+    packing.fill_fused(fused, x, order, centre, weights)
+    torch.testing.assert_close(fused._replace(int8=None), plain._replace(int8=None))
+    if scale_rows:
+        assert (fused.int8 - plain.int8).abs().float().mean() < 0.001
+
+
+@given(st.tuples(st.integers(1, 6), st.integers(1, 20), st.integers(1, 20)))
+def test_the_order_holds_every_token_once_and_a_block_touches_itself(grid):
+    order = compact_order(grid, torch.device("cpu"))
+    assert sorted(order.tolist()) == list(range(grid[0] * grid[1] * grid[2]))
+    place = torch.arange(len(order))
+    assert touching_blocks(grid, torch.device("cpu"))[place // 128, place // 64].all()
+
+
+def test_blocks_are_compact_boxes():
+    places = torch.stack(torch.unravel_index(compact_order((21, 30, 52), torch.device("cpu")), (21, 30, 52)))
+    blocks = places[:, : 511 * 64].unflatten(1, (511, 64))
+    assert (blocks.amax(2) - blocks.amin(2)).max() <= 8
