@@ -4,6 +4,8 @@ import inspect
 from functools import cache
 from typing import Any
 
+import torch
+
 from lightx2v_xpu import backends
 from lightx2v_xpu.attention.checks import check_tolerance
 from lightx2v_xpu.integration import private
@@ -63,15 +65,21 @@ def wrap(original: Any, layer: Layer) -> XPUAttnProcessor:
     return processor
 
 
+def _run(processor: XPUAttnProcessor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    route = Route(processor.xpu_layer)
+    with route:
+        out = processor.original(*args, **kwargs)
+    if not route.saw_sdpa:
+        processor.xpu_layer.note_bypass(OWN_CODE, NO_SDPA)
+    return out
+
+
 @cache
 def _subclass(base: Any) -> type:
     def __call__(self: XPUAttnProcessor, *args: Any, **kwargs: Any) -> Any:
-        route = Route(self.xpu_layer)
-        with route:
-            out = self.original(*args, **kwargs)
-        if not route.saw_sdpa:
-            self.xpu_layer.note_bypass(OWN_CODE, NO_SDPA)
-        return out
+        if torch.compiler.is_compiling() and torch.is_grad_enabled():
+            return private.allowing_modes_in_checkpoints(_run, self, args, kwargs)
+        return _run(self, args, kwargs)
 
     def __reduce__(self: XPUAttnProcessor) -> Any:
         return wrap, (self.original, self.xpu_layer)

@@ -59,7 +59,7 @@ class Report:
         lines = [f"lightx2v-xpu, {mode}: {_counts(self.calls) or 'no attention calls yet'}", ""]
         notes = {reason: number for number, reason in enumerate(self.reasons, 1)}
         lines += _table(self._rows(notes))
-        footer = [f"[{notes[reason]}] {count} calls: {reason}" for reason, count in self.reasons.items()]
+        footer = [f"[{notes[reason]}] {reason} ({count} of the calls)" for reason, count in self.reasons.items()]
         outside = defaultdict(list)
         for name, reason in self.unpatched.items():
             outside[_pattern(name), reason].append(name)

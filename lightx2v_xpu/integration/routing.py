@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.nn.attention.bias import CausalBias
 from torch.overrides import TorchFunctionMode
 
+from lightx2v_xpu.attention.checks import unserved
 from lightx2v_xpu.attention.op import attend, needs_gradients
-from lightx2v_xpu.integration import private
+from lightx2v_xpu.integration import private, ring
 from lightx2v_xpu.integration.layer import Layer
 
 SDPA = private.SDPA
@@ -29,6 +30,7 @@ class Route(TorchFunctionMode):
         self.is_last = False
         self.joins: list[list[int]] = []
 
+    @private.never_compiled_alone
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is SDPA:
@@ -44,11 +46,14 @@ class Route(TorchFunctionMode):
             return torch.unflatten(*args, **kwargs)
         if func is CAT:
             return self._cat(*args, **kwargs)
+        if func is ring.part:
+            return self._ring_part(*args)
         return func(*args, **kwargs)
 
     def _cat(self, tensors: Any, dim: int = 0, **options: Any) -> Tensor:
         """Note the pieces of any join that could be one of text and video tokens."""
-        out = CAT(tensors, dim, **options) if dim else CAT(tensors, **options)
+        dim = options.pop("axis", dim)
+        out = CAT(tensors, dim, **options)
         if 0 < dim % out.ndim < out.ndim - 1:
             self.joins.append([x.shape[dim] for x in tensors if x.ndim == out.ndim])
         return out
@@ -65,8 +70,13 @@ class Route(TorchFunctionMode):
         scale: float | None = None,
         enable_gqa: bool = False,
     ) -> Tensor:
+        device = "cpu" if query.is_cpu or query.is_meta else query.device.type
+        if torch.is_autocast_enabled(device):  # it would have cast SDPA's arguments, and must not touch our sums
+            q, k, v, mask = [_autocast(x, torch.get_autocast_dtype(device)) for x in (query, key, value, attn_mask)]
+            with torch.autocast(device, enabled=False):
+                return self._sdpa(q, k, v, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
         layer = self.layer
-        if reason := _inexpressible(query, key, value, attn_mask, dropout_p, enable_gqa):
+        if reason := _unserved(query, key, value, attn_mask, dropout_p, enable_gqa):
             if layer.backend not in (None, "torch"):
                 raise ValueError(f"backend {layer.backend!r}: {reason}")
             layer.note_bypass("torch", reason)
@@ -74,21 +84,16 @@ class Route(TorchFunctionMode):
         if self.joins and not needs_gradients(query, key, value):
             self._locate_video(query.shape[2])
         q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-        return self._attend(q, k, v, attn_mask, is_causal, scale, False)[0].transpose(1, 2)
+        out, _ = attend(q, k, v, mask=attn_mask, causal=is_causal, scale=scale, backend=layer.backend, site=layer)
+        return out.transpose(1, 2)
 
-    def _attend(
-        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None, need_lse: bool
+    def _ring_part(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, scale: float | None
     ) -> tuple[Tensor, Tensor | None]:
-        device = "cpu" if q.is_cpu or q.is_meta else q.device.type
-        if torch.is_autocast_enabled(device):  # autocast would have cast SDPA's arguments
-            dtype = torch.get_autocast_dtype(device)
-            q, k, v = _autocast(q, dtype), _autocast(k, dtype), _autocast(v, dtype)
-            with torch.autocast(device, enabled=False):
-                return self._attend(q, k, v, None if mask is None else _autocast(mask, dtype), causal, scale, need_lse)
-        layer = self.layer
-        return attend(
-            q, k, v, mask=mask, causal=causal, scale=scale, backend=layer.backend, site=layer, need_lse=need_lse
-        )
+        layer, self.saw_sdpa = self.layer, True
+        ring.check_exact(layer.watch.tolerance if layer.watch else 0)
+        ring.check_part(mask, dropout)
+        return attend(q, k, v, scale=scale, backend=layer.backend, site=layer, need_lse=True)
 
     def _locate_video(self, tokens: int) -> None:
         """The video is the longest piece of the latest join that made a sequence of this length."""
@@ -102,8 +107,8 @@ class Route(TorchFunctionMode):
                 return
 
 
-def _inexpressible(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, grouped: bool) -> str | None:
-    """Why `attend` cannot take this SDPA call at all. It reports for itself those that it takes and no kernel does."""
+def _unserved(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, grouped: bool) -> str | None:
+    """Why no kernel takes this SDPA call, or None if they all do."""
     if dropout:
         return "the kernels have no dropout"
     if q.is_nested or not q.ndim == k.ndim == v.ndim == 4:
@@ -115,8 +120,8 @@ def _inexpressible(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout
         return "q and k differ in batch size or heads"
     if isinstance(mask, CausalBias):
         return "the mask is one of PyTorch's bias objects"
-    return None
+    return unserved(q, k, v)
 
 
-def _autocast(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x
+def _autocast(x: Any, dtype: torch.dtype) -> Any:
+    return x.to(dtype) if x is not None and x.is_floating_point() and x.dtype != torch.float64 else x

@@ -34,10 +34,8 @@ class Steps:
     def early(self) -> bool:
         return self._schedule is not None and self.index < math.ceil(round(EXACT_SHARE * len(self._schedule), 6))
 
-    def advance(self, timestep: Tensor | None) -> None:
+    def advance(self, timestep: Tensor) -> None:
         """Take note of a forward at `timestep`."""
-        if timestep is None:
-            return
         pipeline = self._pipeline and self._pipeline()
         self._scheduler = getattr(pipeline, "scheduler", self._scheduler)
         schedule = getattr(self._scheduler, "timesteps", None)

@@ -8,6 +8,7 @@ from diffusers.models.attention import AttentionMixin, AttentionModuleMixin
 from diffusers.models.attention_processor import Attention
 from torch import nn
 
+from lightx2v_xpu.integration import private, ring
 from lightx2v_xpu.integration.layer import Layer
 from lightx2v_xpu.integration.processor import check_options, is_request, layer_of, unwrap, wrap
 from lightx2v_xpu.integration.steps import Steps
@@ -25,6 +26,8 @@ def enable_xpu_sdp(model_or_pipe: Any, *, tolerance: float = 0.0, backend: str |
     models = [model for model in denoisers(model_or_pipe).values() if attention_modules(model)]
     if not models:
         raise ValueError(f"{type(model_or_pipe).__name__} has no denoiser with attention processors to replace")
+    if any((config := private.context_config(model)) and config.ring_degree > 1 for model in models):
+        ring.check_exact(tolerance)
     steps = None if isinstance(model_or_pipe, nn.Module) else Steps(model_or_pipe)
     for model in models:
         _enable(model, tolerance, backend, steps)
@@ -40,6 +43,11 @@ def disable_xpu_sdp(model_or_pipe: Any) -> None:
         for module in model.modules():
             if watch := vars(module).pop("xpu_watch", None):
                 watch.remove()
+
+
+def is_enabled(model_or_pipe: Any) -> bool:
+    modules = (module for model in denoisers(model_or_pipe).values() for module in attention_modules(model).values())
+    return any(layer_of(module.processor) for module in modules)
 
 
 def _enable(model: Any, tolerance: float, backend: str | None, steps: Steps | None) -> None:

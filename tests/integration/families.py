@@ -83,8 +83,8 @@ def chronoedit():
     return diffusers.ChronoEditTransformer3DModel(**wan_size()), inputs()
 
 
-def helios():
-    return diffusers.HeliosTransformer3DModel(**wan_size()), inputs()
+def helios(**changes):
+    return diffusers.HeliosTransformer3DModel(**wan_size(**changes)), inputs()
 
 
 def skyreels():
@@ -139,9 +139,9 @@ def pan2():
     return model, inputs()
 
 
-def cogvideox():
+def cogvideox(**changes):
     model = diffusers.CogVideoXTransformer3DModel(
-        **size(64, time_embed_dim=8, text_embed_dim=TEXT_DIM, max_text_seq_length=TEXT),
+        **size(64, time_embed_dim=8, text_embed_dim=TEXT_DIM, max_text_seq_length=TEXT, **changes),
         use_rotary_positional_embeddings=True,
     )
     rope = get_3d_rotary_pos_embed(64, ((0, 0), (HEIGHT, WIDTH)), (HEIGHT, WIDTH), FRAMES)
@@ -256,8 +256,8 @@ class Tiny(NamedTuple):
 
     def run(self, model=None, **changes):
         """The video output of one forward of `model`, which defaults to this one."""
-        out = (self.model if model is None else model)(**self.inputs | changes)
-        return out[0]
+        out = (self.model if model is None else model)(**self.inputs | changes, return_dict=False)
+        return out if torch.is_tensor(out) else out[0]
 
 
 def build(name, dtype=torch.bfloat16, **config):
