@@ -60,7 +60,7 @@ class Bench:
             self.kept = None, None
             devices.release_cache(self.device)
             model = random_wan.empty_transformer("small" if self.small else size)
-            convert = {"int8": to_int8, "gguf": to_gguf}[kind](model) if kind != "bf16" else None
+            convert = {"int8": to_int8, "gguf": to_gguf}[kind](model) if kind != "bf16" else lambda _, weight: weight
             random_wan.fill(model, torch.bfloat16, self.device, convert)
             self.kept = (size, kind), diffusers.WanPipeline(**self.parts, transformer=model)
         return self.kept[1]

@@ -4,6 +4,7 @@ import argparse
 from typing import Any
 
 from lightx2v_xpu.cli.options import add_attention_options
+from lightx2v_xpu.errors import UserError
 
 PLANS = ("resident", "encoder-offload", "model-offload", "block-offload")
 LORA_TARGETS = {"lora": None, "lora_high_noise": "transformer", "lora_low_noise": "transformer_2"}
@@ -35,7 +36,7 @@ def add_model_options(parser: argparse.ArgumentParser, default: str | None, desc
     model.add_argument("--shift", type=float, help="the scheduler's flow shift, if a distilled LoRA names one")
 
     speed = parser.add_argument_group("speed and memory")
-    add_attention_options(speed)  # type: ignore[arg-type]
+    add_attention_options(speed)
     speed.add_argument("--compile", action="store_true", help="compile the transformer's blocks; slower to start")
     speed.add_argument("--int8", action="store_true", help="8-bit linear layers; best with --compile")
     speed.add_argument("--step-cache", type=float, metavar="T", help="skip steps that change little, such as 0.1")
@@ -49,7 +50,9 @@ def load(args: argparse.Namespace, **overrides: Any) -> Any:
     """The pipeline that the options describe."""
     import torch
 
+    from lightx2v_xpu import backends
     from lightx2v_xpu.generation import Lora, load_pipeline
+    from lightx2v_xpu.generation.devices import pick_device
 
     names = (
         "model",
@@ -64,7 +67,12 @@ def load(args: argparse.Namespace, **overrides: Any) -> Any:
         "tile_vae",
     )
     loras = [Lora(*lora, target) for option, target in LORA_TARGETS.items() for lora in getattr(args, option)]
-    # Our kernels are 16-bit, so naming one settles the dtype even on a CPU that is faster in fp32.
-    dtype = args.dtype or ("bfloat16" if args.backend not in (None, "torch") else None)
-    options = {name: getattr(args, name) for name in names} | overrides
+    options, dtype = {name: getattr(args, name) for name in names} | overrides, args.dtype
+    if args.backend not in (None, "torch"):
+        device = pick_device(options["device"])
+        if reason := backends.get(args.backend).missing(device):
+            raise UserError(f"The {args.backend} back end cannot run on {device}: {reason}")
+        if dtype == "float32":
+            raise UserError(f"The {args.backend} back end is for bfloat16 and float16. Leave --dtype out.")
+        dtype = dtype or "bfloat16"  # Even on a CPU that is faster in fp32.
     return load_pipeline(**options, loras=loras, dtype=dtype and getattr(torch, dtype))

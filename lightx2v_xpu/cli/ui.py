@@ -1,5 +1,28 @@
-"""Placeholder: its owner replaces this file."""
+"""Serve a web page that generates videos and compares stock with accelerated."""
+
+import argparse
+import socket
+from importlib.util import find_spec
+
+from lightx2v_xpu import assets
+from lightx2v_xpu.cli.model_options import add_model_options, load
+from lightx2v_xpu.errors import UserError
 
 
-def configure(parser): ...
-def run(args): ...
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--port", type=int, help="on 127.0.0.1 (default: the first free one from 7860)")
+    add_model_options(parser, str(assets.MODEL), "the bundled demonstration model")
+
+
+def run(args: argparse.Namespace) -> int:
+    if not find_spec("gradio"):
+        raise UserError("The web page needs Gradio: pip install 'lightx2v-xpu[demo]'")
+    try:
+        socket.create_server(("127.0.0.1", args.port or 0)).close()
+    except (OSError, OverflowError):
+        raise UserError(f"Cannot listen on port {args.port}. Choose another, or leave --port out.") from None
+    pipe = load(args)
+    from lightx2v_xpu.ui import serve
+
+    serve(pipe, port=args.port or None, tolerance=args.tolerance, backend=args.backend)
+    return 0

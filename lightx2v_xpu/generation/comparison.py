@@ -58,14 +58,15 @@ def compare(
     """
     settings = resolve(pipe, settings)
 
-    def run(stage: str, accelerated: bool, steps: int | None) -> Video:
+    def run(stage: str, accelerated: bool, steps: int | None, decode: bool = True) -> Video:
         lightx2v_xpu.disable_xpu_sdp(pipe)
         if accelerated:
             lightx2v_xpu.enable_xpu_sdp(pipe, tolerance=tolerance, backend=backend)
         with nullcontext(partial(on_step, stage)) if on_step else progress_bar(stage) as show:
-            return generate(pipe, replace(settings, steps=steps), show, rescue=rescue)
+            return generate(pipe, replace(settings, steps=steps), show, rescue=rescue, decode=decode)
 
     # Under a tolerance the first step is exact, so it takes a second to reach the other kernels.
-    run("Warming up, accelerated", True, 2 if tolerance else 1)
+    # The sides share the VAE, so one decode warms it for both.
+    run("Warming up, accelerated", True, 2 if tolerance else 1, decode=False)
     run("Warming up, stock", False, 1)
     return Comparison(run("Stock", False, settings.steps), run("Accelerated", True, settings.steps))

@@ -12,7 +12,7 @@ from safetensors import safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from lightx2v_xpu.errors import UserError
+from lightx2v_xpu.errors import UserError, is_out_of_memory
 from lightx2v_xpu.generation import devices, sources, weights
 from lightx2v_xpu.generation.files import write_whole
 from lightx2v_xpu.generation.loading import outline
@@ -43,7 +43,7 @@ def guarded_decode(vae: Any, rescue: Path | None, metadata: dict[str, Any]) -> I
         try:
             result = plain(*inputs, **options)
         except (RuntimeError, MemoryError) as error:
-            return None, "out of memory" if devices.is_out_of_memory(error) else sources.first_line(error)
+            return None, "out of memory" if is_out_of_memory(error) else sources.first_line(error)
         return result, None if all(extreme.isfinite() for extreme in result[0].aminmax()) else "the frames are NaN"
 
     def decode(latents: Tensor, *inputs: Any, **options: Any) -> Any:

@@ -127,12 +127,6 @@ def cap_memory(device: torch.device, limit: int) -> None:
 
 
 def release_cache(device: torch.device) -> None:
-    gc.collect()
     if device.type != "cpu":
+        gc.collect()
         torch.get_device_module(device).empty_cache()
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """Level Zero, oneDNN, cuDNN and the CPU allocator each report it in their own words."""
-    words = r"out.of.(\w+.)?(memory|resources)|alloc_failed|(can't|not enough) (allocate )?memory"
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(re.search(words, str(error), re.IGNORECASE))

@@ -29,6 +29,7 @@ KEYWORDS = {
 # By the start of the pipeline's class name: what diffusers gives only in its examples, or works out late.
 FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
     "Allegro": {"height": 720, "width": 1280, "frames": 88, "fps": 15},
+    "CogVideoX": {"height": 480, "width": 720, "frames": 49, "fps": 8},
     "EasyAnimate": {"fps": 8},
     "Hunyuan": {"fps": 24},
     "Kandinsky5": {"fps": 24},
@@ -36,6 +37,7 @@ FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
     "Mochi": {"height": 480, "width": 848, "fps": 30},
     "SkyReels": {"fps": 24},
 }
+COGVIDEOX_1_5_DEFAULTS = {"height": 768, "width": 1360, "frames": 81, "fps": 16}
 WAN_5B_DEFAULTS = {"height": 704, "width": 1280, "frames": 121, "fps": 24}
 FALLBACK_DEFAULTS = {"height": 480, "width": 832, "frames": 121, "fps": 16}
 
@@ -96,10 +98,8 @@ def defaults(pipe: Any) -> dict[str, Any]:
     for setting in KEYWORDS:
         if (argument := keyword(pipe, setting)) and (value := parameters(pipe)[argument].default) is not None:
             found[setting] = value
-    if name.startswith("CogVideoX"):
-        config, scale = pipe.transformer.config, pipe.vae_scale_factor_spatial
-        found |= {"height": config.sample_height * scale, "width": config.sample_width * scale}
-        found |= {"frames": config.sample_frames, "fps": 16 if config.patch_size_t else 8}
+    if name.startswith("CogVideoX") and pipe.transformer.config.patch_size_t:
+        found |= COGVIDEOX_1_5_DEFAULTS
     if pipe.config.get("expand_timesteps"):
         found |= WAN_5B_DEFAULTS
     stated = own_defaults(pipe)

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,12 @@ from lightx2v_xpu.generation import devices, families, placement, sources, weigh
 from lightx2v_xpu.generation.settings import Settings, resolve
 from lightx2v_xpu.generation.weights import Lora
 
+log = logging.getLogger(__name__)
+
 DEFAULTS_FILE = "generation_defaults.json"
 DEFAULTS_FORMAT = 1
+TRANSFORMER_SHARE = 0.7
+"""Of the host's free memory. Past this, a text encoder is unlikely to fit beside it."""
 
 
 def load_pipeline(
@@ -60,6 +65,8 @@ def load_pipeline(
     loras = weights.find_loras(sketch, loras)
     files = [transformer] if isinstance(transformer, str | Path) else list(transformer)
 
+    if not (int8 or files):
+        _warn_if_too_large(sketch, dtype)
     pipe = _load(model, sketch, dtype, files, int8)
     weights.add_loras(pipe, loras)
     adjust(pipe)
@@ -125,6 +132,17 @@ def _read_defaults(file: Path) -> dict[str, Any]:
     if stated.pop("format", None) != DEFAULTS_FORMAT:
         raise UserError(f'{file} must have "format": {DEFAULTS_FORMAT}, the one that this version reads.')
     return stated
+
+
+def _warn_if_too_large(sketch: Any, dtype: torch.dtype) -> None:
+    """Not a refusal: weights stored in `dtype` stay mapped from their files, and then they need not fit."""
+    needed = sum(each.num_parameters() for each in families.denoisers(sketch).values()) * dtype.itemsize
+    if needed > (free := devices.host_memory()) * TRANSFORMER_SHARE:
+        log.warning(
+            "The transformer alone takes %.0f GB of the host's free %.0f GB. If loading is killed, use --int8 or GGUF.",
+            needed / devices.GB,
+            free / devices.GB,
+        )
 
 
 def _load(model: str, sketch: Any, dtype: torch.dtype, files: list[str | Path], int8: bool) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from lightx2v_xpu.errors import UserError
+from lightx2v_xpu.errors import UserError, is_out_of_memory
 from lightx2v_xpu.generation import devices, families, ipex, planning, weights
 from lightx2v_xpu.generation.devices import GB
 from lightx2v_xpu.generation.planning import PLANS, Memory, Needs, Plan
@@ -81,7 +81,7 @@ class Placement:
         try:
             offload.apply(pipe, plan, self.device)
         except RuntimeError as error:
-            if not devices.is_out_of_memory(error):
+            if not is_out_of_memory(error):
                 raise
             self.step_down(size)
             return False

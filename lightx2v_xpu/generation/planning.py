@@ -11,7 +11,7 @@ from lightx2v_xpu.generation import families
 from lightx2v_xpu.generation.devices import GB
 
 PLANS = {
-    "resident": "everything resident",
+    "resident": "all on the device",
     "encoder-offload": "text encoder freed after use",
     "model-offload": "one model on the device at a time",
     "block-offload": "transformer blocks streamed with prefetch",
@@ -49,15 +49,16 @@ class Needs(NamedTuple):
     def weights(self) -> int:
         return self.encoders + self.denoisers + self.rest
 
+    def denoising(self, plan: str) -> int:
+        """Device memory during a step."""
+        leaner = {"model-offload": self.largest_denoiser, "block-offload": self.streamed_denoiser + self.rest}
+        return leaner.get(plan, self.weights - self.offloaded(plan)) + self.step
+
+    def decoding(self, plan: str, tiled: bool) -> int:
+        return max(self.weights - self.offloaded(plan), self.rest) + (self.tiled_decode if tiled else self.decode)
+
     def peak(self, plan: str, tiled: bool) -> int:
-        """Device memory at the worse of denoising and decoding."""
-        denoising, decoding = {
-            "resident": (self.weights, self.weights),
-            "encoder-offload": (self.denoisers + self.rest, self.denoisers + self.rest),
-            "model-offload": (self.largest_denoiser, self.rest),
-            "block-offload": (self.streamed_denoiser + self.rest, self.rest),
-        }[plan]
-        return max(denoising + self.step, decoding + (self.tiled_decode if tiled else self.decode))
+        return max(self.denoising(plan), self.decoding(plan, tiled))
 
     def offloaded(self, plan: str) -> int:
         """The weights that `plan` keeps on the host."""
@@ -89,9 +90,15 @@ class Plan(NamedTuple):
 def choose(needs: Needs, memory: Memory, allowed: list[str], tiled: bool | None = None) -> Plan:
     """The first allowed plan that fits, or else the last. A decode is tiled before any step is slowed."""
     room = memory.device * USABLE
-    name = next((name for name in allowed if needs.peak(name, tiled is not False) <= room), allowed[-1])
+    may_tile = tiled is not False
+    # A decode that no plan has room for is no reason to stream the blocks.
+    decode_room = max(room, needs.decoding(allowed[-1], may_tile))
+    fitting = (
+        each for each in allowed if needs.denoising(each) <= room and needs.decoding(each, may_tile) <= decode_room
+    )
+    name = next(fitting, allowed[-1])
     if tiled is None:
-        tiled = needs.tiled_decode < needs.decode and needs.peak(name, False) > max(room, needs.peak(name, True))
+        tiled = needs.tiled_decode < needs.decode and needs.decoding(name, tiled=False) > room
     spare = memory.host - HOST_RESERVE - needs.offloaded(name) - (needs.peak(name, tiled) if memory.shared else 0)
     pinned = name == "block-offload" and not memory.shared and spare > needs.denoisers * PINNED_OVERHEAD
     return Plan(name, tiled, pinned, spilled=name != "resident" and spare < 0)
@@ -111,9 +118,9 @@ def estimate(pipe: Any, frames: int, height: int, width: int) -> Needs:
     step = tokens * (2 * max(widths) + HIDDEN_COPIES * statistics.mode(widths)) * largest.dtype.itemsize
 
     config, itemsize = pipe.vae.config, pipe.vae.dtype.itemsize
-    # Wan's decoder takes one latent frame at a time; the others take about 17 frames, or their equivalent.
+    # Wan's decoder takes one latent frame at a time; the others take about ten frames, or their equivalent.
     channels = config.get("decoder_base_dim") or config.get("base_dim") or min(config.get("block_out_channels", [128]))
-    at_once = min(frames, 4 if "base_dim" in config else 17)
+    at_once = min(frames, 4 if "base_dim" in config else 10)
     per_pixel = at_once * channels * DECODER_COPIES * itemsize // (config.get("patch_size") or 1) ** 2
     output = 3 * frames * height * width * 3 * itemsize  # Three copies of the RGB frames.
     tile = TILE_PIXELS if hasattr(pipe.vae, "use_tiling") else height * width

@@ -6,7 +6,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 import lightx2v_xpu
-from lightx2v_xpu.errors import UserError
+from lightx2v_xpu.errors import UserError, is_out_of_memory
 from lightx2v_xpu.generation import devices, families
 from lightx2v_xpu.generation.decoding import guarded_decode, replaced
 from lightx2v_xpu.generation.loading import origin_of
@@ -57,7 +57,7 @@ def generate(
             try:
                 return _run(pipe, settings, on_step, Path(rescue) if rescue else None, decode)
             except (RuntimeError, MemoryError) as error:
-                if not (placement and devices.is_out_of_memory(error)):
+                if not (placement and is_out_of_memory(error)):
                     raise
                 if torch.distributed.is_available() and torch.distributed.is_initialized():
                     # The other ranks are partway through a step, so this one cannot start again.
@@ -104,7 +104,7 @@ def _run(pipe: Any, settings: Settings, on_step: OnStep, rescue: Path | None, de
     on_step(0, metadata["steps"])
     marks.append(time.perf_counter())
     try:
-        with _each_step(task, watch) as hook, guarded_decode(pipe.vae, rescue, metadata):
+        with _each_step(task, watch) as hook, _own_checks(task), guarded_decode(pipe.vae, rescue, metadata):
             # The noise is drawn on the CPU, so that a seed means the same on every device.
             generator = torch.Generator().manual_seed(settings.seed)
             arguments = call_arguments(task, settings) | hook
@@ -137,6 +137,19 @@ def _each_step(pipe: Any, watch: Callable[[Tensor], None]) -> Iterator[dict[str,
         else:
             with replaced(pipe.scheduler, "step", step):
                 yield {}
+
+
+def _own_checks(pipe: Any) -> AbstractContextManager[None]:
+    """A family may have rules that `resolve` does not know. Breaking one is the user's error all the same."""
+    plain = getattr(pipe, "check_inputs", None)
+
+    def check_inputs(*arguments: Any, **options: Any) -> Any:
+        try:
+            return plain(*arguments, **options)  # type: ignore[misc]
+        except ValueError as error:
+            raise UserError(str(error)) from None
+
+    return replaced(pipe, "check_inputs", check_inputs)
 
 
 def _describe(pipe: Any, settings: Settings) -> dict[str, Any]:

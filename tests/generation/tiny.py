@@ -12,6 +12,8 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from lightx2v_xpu.generation import Settings, generate, load_pipeline
+
 WORDS = ["<pad>", "<unk>", "a", "cat", "dog", "red", "runs", "sleeps"]
 TEXT_DIM = 16
 SIZE = {"height": 32, "width": 64, "num_frames": 9}
@@ -166,3 +168,12 @@ def read_mp4(path):
     with av.open(str(path)) as container:
         frames = np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
         return frames, container.streams.video[0].average_rate, json.loads(container.metadata["comment"])
+
+
+def load(family="wan", **options):
+    """On the CPU in bf16, whatever the machine would choose."""
+    return load_pipeline(folder(family), "cpu", **{"dtype": torch.bfloat16} | options)
+
+
+def run(pipe, prompt="a cat runs", **settings):
+    return generate(pipe, Settings(prompt, **settings), lambda done, total: None)

@@ -1,0 +1,19 @@
+"""Text to video with HunyuanVideo."""
+
+import argparse
+
+import lightx2v_xpu
+from lightx2v_xpu.generation import Settings, generate, save_video
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("prompt")
+parser.add_argument("--model", default="hunyuanvideo-community/HunyuanVideo")
+args = parser.parse_args()
+
+settings = Settings(args.prompt, seed=42)  # For a quick draft, add height=320, width=512, frames=61.
+pipe = lightx2v_xpu.load_pipeline(args.model, settings=settings)
+pipe.enable_xpu_sdp()  # With tolerance=0.05 it is faster, and no longer exact.
+
+video = generate(pipe, settings)
+print(lightx2v_xpu.report(pipe))
+print("Saved", save_video(video, "hunyuan_video.mp4"))
