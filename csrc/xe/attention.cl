@@ -1,0 +1,241 @@
+// Flash attention on the XMX engines. backends/xe/variants.py defines LANES, HEAD_DIM, OUT_DIM, BF16 and INT8.
+//
+// A work-group takes one block of 128 queries of one head. It fetches keys in steps of 32, and scores them
+// in tiles of 16. Scores are computed transposed, K times Q, so that each lane holds one query: its row of
+// Q, its scores, its shift and its sum. Softmax never crosses lanes.
+//
+// The usual path takes no maximum and rescales nothing. It keeps the shift that it has, which is an earlier
+// score of the row, and checks that the weights stayed small. If they did not, and wherever a mask applies,
+// the careful path scores the keys, raises the shift and rescales the output.
+//
+// simd16.h and simd8.h bring K and V to the engines, and lay the output out. Both define:
+//   RUN_TILES                  how many tiles' weights multiply V at once
+//   Shared, Stream             local memory, and a sub-group's view of it and of K and V
+//   open_stream, has_work      set a Stream up; whether the sub-group takes part in the products
+//   park_query, recall_query   keep a part of Q out of the registers between runs
+//   fetch                      bring a step's keys near, together with the whole work-group
+//   score                      K times Q, for a tile
+//   set_weights, accumulate    collect a run's weights; add their product with V to the output
+//   rescale, store             multiply each query's output by its lane's factor; and write it out
+
+#include "common.h"
+#if LANES == 16
+#include "simd16.h"
+#else
+#include "simd8.h"
+#endif
+
+// The most that a run's weights may sum to on the usual path; inside fp16's range.
+#define MAX_RUN_SUM 8192.0f
+// The careful path lets a score pass the shift by this much. A whole run of such scores is within MAX_RUN_SUM.
+#define MARGIN 4.0f
+// Past this, folding the shift into a multiply-add loses digits, so the usual path is closed.
+#define MAX_SHIFT 4096.0f
+
+enum { NO_MASK, BOOL_MASK, HALF_MASK, FLOAT_MASK };
+
+// The steps of one query block: `whole` ones first, then edge ones up to `total`.
+typedef struct {
+  const global int* index;  // null when the blocks come in order
+  int whole, total;
+} Walk;
+
+// What limits a sub-group's queries in edge steps. Strides are in bytes.
+typedef struct {
+  const global char* base;
+  long stride_m, stride_n;
+  int kind, first_m, last_m;
+  bool causal;
+} Mask;
+
+// A sub-group's state. Its floats differ from lane to lane, and a score is a product times `factor`.
+typedef struct {
+  int8 query[QK_TILES];
+  Output output;
+  Weights weights;
+  float factor, shift, sum;
+} Rows;
+
+INLINE int first_key(const Walk* walk, int step) {
+  uint last = min(step, walk->total - 1), block = last / STEPS_PER_BLOCK;
+  return (walk->index ? walk->index[block] : block) * KEY_BLOCK + last % STEPS_PER_BLOCK * STEP;
+}
+
+INLINE Tile later(Tile tile, int tiles) {
+  return (Tile){tile.step, tile.place + tiles, tile.first + tiles * TILE_KEYS, tile.end};
+}
+
+// Channels past the row's end are zero.
+INLINE void load_query(int8* query, const global int8* row, int bytes) {
+  UNROLL for (int d = 0; d < QK_TILES; d++) query[d] = d * TILE_BYTES < bytes ? row[d] : 0;
+}
+
+INLINE void read_mask(float* s, const Mask* mask, uint m, Tile tile, const int kind) {
+  const global char* at = mask->base + m * mask->stride_m + min(tile.first, tile.end - 1) * mask->stride_n;
+  UNROLL for (int i = 0; i < TILE_KEYS; i++) {
+    if (kind == BOOL_MASK) s[i] = *at ? s[i] : -INFINITY;
+    if (kind == HALF_MASK) s[i] += widen(*(const global ushort*)at);
+    if (kind == FLOAT_MASK) s[i] += *(const global float*)at;
+    at += tile.first + i + 1 < tile.end ? mask->stride_n : 0;
+  }
+}
+
+INLINE void apply_mask(float* s, const Mask* mask, Tile tile) {
+  int m = min(mask->first_m + unhoisted(LANE, tile.first), mask->last_m);
+  if (mask->kind == BOOL_MASK) read_mask(s, mask, m, tile, BOOL_MASK);
+  if (mask->kind == HALF_MASK) read_mask(s, mask, m, tile, HALF_MASK);
+  if (mask->kind == FLOAT_MASK) read_mask(s, mask, m, tile, FLOAT_MASK);
+  int allowed = (mask->causal ? min(tile.end, m + 1) : tile.end) - tile.first;
+  UNROLL for (int i = 0; i < TILE_KEYS; i++) s[i] = i < allowed ? s[i] : -INFINITY;
+}
+
+// Raises the shift to the largest of `s` if any query needs it, and says whether it did.
+INLINE bool raise_shift(Rows* rows, const float* s) {
+  float top = rows->shift;
+  UNROLL for (int i = 0; i < TILE_KEYS; i++) top = fmax(top, s[i]);
+  if (!any_lane(top - rows->shift > MARGIN)) return false;
+  float shrink = native_exp2((rows->shift - top) * M_LOG2E_F);
+  rescale(&rows->output, shrink);
+  rows->shift = top;
+  rows->sum *= shrink;
+  return true;
+}
+
+// Sets a tile's weights to exp2(s * factor + offset) and adds them to `sum`. It adds them as rounded to 16
+// bits, which is what the output is made of, by multiplying them with a row of ones.
+INLINE float weigh(Rows* rows, const Stream* stream, Tile tile, const float* s, float factor, float offset, float sum) {
+  int8 p;
+  UNROLL for (int j = 0; j < TILE_KEYS / 2; j++) {
+    p[j] = narrow_pair(native_exp2(fma(s[2 * j], factor, offset)), native_exp2(fma(s[2 * j + 1], factor, offset)));
+  }
+  sum = MAD_16(ROW_OF_ONES, p, sum);
+  set_weights(&rows->weights, stream, tile, p);
+  return sum;
+}
+
+// Each path sets the weights of the run that starts at `run`, and returns their sum.
+INLINE float usual_path(Rows* rows, const Stream* stream, Tile run) {
+  float s[TILE_KEYS], sum = 0, offset = fabs(rows->shift) <= MAX_SHIFT ? -rows->shift * M_LOG2E_F : NAN;
+  recall_query(stream, rows->query, run);
+  UNROLL for (int t = 0; t < RUN_TILES; t++) {
+    score(s, stream, later(run, t), rows->query, IN_STEP);
+    sum = weigh(rows, stream, later(run, t), s, rows->factor * M_LOG2E_F, offset, sum);
+  }
+  return sum;
+}
+
+// Scores stay in natural units until the shift is off them: log2(e) would overflow a mask's lowest value.
+INLINE float careful_path(Rows* rows, const Stream* stream, Tile run, const Mask* mask, bool edge) {
+  float s[TILE_KEYS], sum = 0;
+  int t = 0;
+  NO_UNROLL do {
+    Tile tile = later(run, t);
+    recall_query(stream, rows->query, run);
+    score(s, stream, tile, rows->query, ALONE);
+    UNROLL for (int i = 0; i < TILE_KEYS; i++) s[i] *= rows->factor;
+    if (edge) apply_mask(s, mask, tile);
+    if (raise_shift(rows, s) && t > 0) {
+      t = 0;  // the run's earlier weights are stale
+    } else {
+      UNROLL for (int i = 0; i < TILE_KEYS; i++) s[i] -= rows->shift;
+      sum = weigh(rows, stream, tile, s, M_LOG2E_F, 0, t > 0 ? sum : 0);
+      t++;
+    }
+  } while (t < RUN_TILES);
+  return sum;
+}
+
+INLINE void attend_run(Rows* rows, const Stream* stream, Tile run, const Mask* mask, bool edge) {
+  float sum;
+  bool careful = edge;
+  if (!edge) {
+    sum = usual_path(rows, stream, run);
+    careful = any_lane(!(sum <= MAX_RUN_SUM));
+  }
+  if (careful) sum = careful_path(rows, stream, run, mask, edge);
+  rows->sum += sum;
+  accumulate(&rows->output, stream, run, rows->weights);
+}
+
+// Strides are in bytes. A pointer that is not used may be anything.
+LARGE_REGISTER_FILE __attribute__((intel_reqd_sub_group_size(LANES), reqd_work_group_size(QUERY_BLOCK, 1, 1)))
+kernel void attention(const global char* q, const global char* k, const global char* v, global char* out,
+                      global float* lse, const global char* mask_base, const global int* index,
+                      const global int* counts, const global int* key_end, const global float* q_scale,
+                      const global float* k_scale,
+                      long q_b, long q_h, long q_m, long k_b, long k_h, long v_b, long v_h,
+                      long mask_b, long mask_h, long mask_m, long mask_n,
+                      long index_b, long index_h, long index_m, long counts_b, long counts_h, long counts_m,
+                      int k_pitch, int v_pitch, int qk_bytes, int v_bytes, int queries, int keys, int heads,
+                      int kv_heads, int mask_kind, int causal, int listed, int has_key_end, int first_group,
+                      float scale) {
+  local Shared shared __attribute__((aligned(64)));
+
+  // Neighbouring groups share K and V, and under the causal rule the longest start first.
+  uint group = first_group + get_group_id(0);
+  uint slices = OUT_DIM == HEAD_DIM ? 1 : (v_bytes + OUT_BYTES - 1u) / OUT_BYTES;
+  uint blocks = (queries + QUERY_BLOCK - 1u) / QUERY_BLOCK;
+  int slice = group % slices, block = blocks - 1 - group / slices % blocks;
+  int h = group / slices / blocks % heads, b = group / slices / blocks / heads, kv_h = h / (heads / kv_heads);
+  int first_query = block * QUERY_BLOCK, first_m = first_query + SUB_GROUP * LANES;
+  int m = min(first_m + LANE, queries - 1);  // spare lanes repeat the last query
+
+  Walk walk;
+  if (listed) {
+    counts += (b * counts_b + h * counts_h + block * counts_m) / sizeof(int);
+    walk.index = index + (b * index_b + h * index_h + block * index_m) / sizeof(int);
+    walk.whole = counts[0] * STEPS_PER_BLOCK;
+    walk.total = counts[1] * STEPS_PER_BLOCK;
+  } else {
+    walk.index = 0;
+    walk.whole = mask_kind ? 0 : (causal ? min(keys, first_query) : keys) / STEP;
+    walk.total = ((causal ? min(keys, first_query + QUERY_BLOCK) : keys) + STEP - 1) / STEP;
+  }
+  int edge_end = has_key_end ? min(key_end[b], keys) : keys;
+  Mask mask = {mask_base + b * mask_b + h * mask_h, mask_m, mask_n, mask_kind, first_m, queries - 1, causal};
+
+  int first_byte = slice * OUT_BYTES, out_bytes = min(v_bytes - first_byte, OUT_BYTES);
+  Stream stream = open_stream(&shared, (Matrix){k + b * k_b + kv_h * k_h, qk_bytes, keys, k_pitch},
+                              (Matrix){v + b * v_b + kv_h * v_h + first_byte, out_bytes, keys, v_pitch});
+  bool working = has_work(&stream, queries - first_query);
+  if (INT8) {
+    scale *= q_scale[((long)b * heads + h) * queries + m];
+    k_scale += ((long)b * kv_heads + kv_h) * ((keys + KEY_BLOCK - 1) / KEY_BLOCK);
+  }
+
+  Rows rows;
+  load_query(rows.query, (const global int8*)(q + b * q_b + h * q_h + m * q_m), qk_bytes);
+  park_query(&stream, rows.query);
+  UNROLL for (int t = 0; t < OUT_TILES; t++) rows.output.tile[t] = 0;
+  rows.shift = -FLT_MAX;
+  rows.sum = 0;
+
+  int step = 0, next = 0;
+  if (walk.total > 0) {
+    next = first_key(&walk, 0);
+    fetch(&stream, next, walk.whole > 0 ? keys : edge_end, 0);
+  }
+  // Two loops, so that the end of the keys is fixed in the inner one, and its loads are set up only once.
+  NO_UNROLL for (int edge = 0; edge < 2; edge++) {
+    for (; step < (edge ? walk.total : walk.whole); step++) {
+      Tile tile = {step, 0, next, edge ? edge_end : keys};
+      next = first_key(&walk, step + 1);
+      barrier(CLK_LOCAL_MEM_FENCE);
+      fetch(&stream, next, step + 1 < walk.whole ? keys : edge_end, step + 1);
+      if (!working) continue;
+      rows.factor = INT8 ? scale * k_scale[(uint)tile.first / KEY_BLOCK] : scale;
+      UNROLL for (int t = 0; t < STEP / TILE_KEYS; t += RUN_TILES) {
+        if (edge && later(tile, t).first >= tile.end) break;
+        attend_run(&rows, &stream, later(tile, t), &mask, edge);
+      }
+    }
+  }
+
+  int own_rows = queries - first_m;
+  if (own_rows <= 0) return;
+  long position = ((long)b * queries + first_m) * heads + h;
+  bool empty = rows.sum == 0;
+  store(&rows.output, empty ? 0 : 1 / rows.sum, out + position * v_bytes + first_byte, out_bytes, heads * v_bytes,
+        own_rows);
+  if (LANE < own_rows && slice == 0) lse[position + LANE * heads] = empty ? -INFINITY : rows.shift + log(rows.sum);
+}
