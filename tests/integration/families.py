@@ -104,9 +104,9 @@ def hunyuan_size(**changes):
     return size(128, text_embed_dim=TEXT_DIM, mlp_ratio=0.25) | changes
 
 
-def hunyuan():
-    model = diffusers.HunyuanVideoTransformer3DModel(
-        **hunyuan_size(num_layers=1, num_single_layers=1, num_refiner_layers=1, pooled_projection_dim=8)
+def hunyuan(model_class=diffusers.HunyuanVideoTransformer3DModel, **changes):
+    model = model_class(
+        **hunyuan_size(num_layers=1, num_single_layers=1, num_refiner_layers=1, pooled_projection_dim=8, **changes)
     )
     return model, inputs(
         encoder_attention_mask=padding(), pooled_projections=torch.randn(BATCH, 8), guidance=torch.ones(BATCH)
@@ -198,16 +198,13 @@ def sana_video():
     return model, inputs(encoder_attention_mask=padding())
 
 
+def kandinsky_size(**changes):
+    widths = {"in_text_dim": TEXT_DIM, "in_text_dim2": 8, "time_dim": 16, "ff_dim": 32}
+    return widths | {"num_text_blocks": 1, "num_visual_blocks": 2} | changes
+
+
 def kandinsky_5():
-    model = diffusers.Kandinsky5Transformer3DModel(
-        in_text_dim=TEXT_DIM,
-        in_text_dim2=8,
-        time_dim=16,
-        model_dim=128,
-        ff_dim=32,
-        num_text_blocks=1,
-        num_visual_blocks=2,
-    )
+    model = diffusers.Kandinsky5Transformer3DModel(**kandinsky_size(model_dim=128))
     return model, inputs(
         hidden_states=latents().permute(0, 2, 3, 4, 1),
         pooled_projections=torch.randn(BATCH, 8),
@@ -240,14 +237,116 @@ def easyanimate():
     return model, inputs()
 
 
+def consisid():
+    model, arguments = cogvideox()
+    return diffusers.ConsisIDTransformer3DModel.from_config(model.config), arguments
+
+
+def framepack():
+    model, arguments = hunyuan(diffusers.HunyuanVideoFramepackTransformer3DModel, has_clean_x_embedder=True)
+    for name, frames in (("clean", 1), ("history_2x", 2), ("history_4x", 4)):
+        arguments |= {f"latents_{name}": latents(frames=frames), f"indices_latents_{name}": torch.arange(frames)}
+    return model, arguments | {"image_embeds": None, "indices_latents": torch.arange(FRAMES)}
+
+
+def kandinsky_6():
+    model = diffusers.Kandinsky6Transformer3DModel(
+        **kandinsky_size(model_dim=256, in_visual_dim=CHANNELS, out_visual_dim=CHANNELS, visual_cond=False)
+    )
+    return model, inputs(
+        hidden_states=latents().permute(0, 2, 3, 4, 1),
+        pooled_projections=torch.randn(BATCH, 8),
+        audio_hidden_states=text(9, 20),
+        encoder_attention_mask=padding().bool(),
+    )
+
+
+def minimax_h3():
+    model = diffusers.MiniMaxH3Transformer3DModel(
+        num_attention_heads=2,
+        hidden_size=64,
+        num_layers=2,
+        num_refiner_layers=1,
+        ffn_dim=32,
+        in_channels=CHANNELS,
+        text_dim=TEXT_DIM,
+        time_embed_hidden_dim=16,
+        time_embed_dim=16,
+    )
+    tags = torch.tensor([1] * TEXT + [2] * 9 + [0] * TOKENS)
+    rows = {f"{name}_indices": (tags == tag).nonzero()[:, 0] for tag, name in enumerate(("video", "text", "audio"))}
+    return model, inputs(
+        hidden_states=text(TOKENS, 4 * CHANNELS),
+        audio_hidden_states=text(9, 32),
+        timestep=torch.tensor([0.5]),
+        timestep_indices=torch.zeros_like(tags),
+        token_tags=tags,
+        position_ids=torch.randint(9, (len(tags), 3)),
+        **rows,
+    )
+
+
+def cosmos_3():
+    """Causal attention over the text, and grouped-query attention from the video to both."""
+    model = diffusers.Cosmos3OmniTransformer(
+        hidden_size=64,
+        intermediate_size=32,
+        latent_channel=CHANNELS,
+        patch_latent_dim=4 * CHANNELS,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        num_hidden_layers=2,
+        vocab_size=32,
+    )
+    rows = torch.arange(TEXT + TOKENS)
+    return model, {
+        "input_ids": torch.randint(32, (TEXT,)),
+        "text_indexes": rows[:TEXT],
+        "position_ids": rows.expand(3, -1),
+        "und_len": TEXT,
+        "sequence_length": len(rows),
+        "vision_tokens": latents()[:1, None],
+        "vision_token_shapes": [GRID],
+        "vision_sequence_indexes": rows[TEXT:],
+        "vision_mse_loss_indexes": rows[TEXT:],
+        "vision_timesteps": torch.full((TOKENS,), 500),
+        "vision_noisy_frame_indexes": [torch.arange(FRAMES)],
+    }
+
+
+def sana_wm():
+    model = diffusers.SanaWMTransformer3DModel(
+        in_channels=CHANNELS,
+        num_layers=2,
+        hidden_size=224,
+        num_attention_heads=2,
+        softmax_every_n=2,
+        caption_channels=TEXT_DIM,
+        mlp_ratio=0.25,
+        use_chunk_plucker_post_attn=False,
+    )
+    return model, inputs(
+        hidden_states=latents(patch=1),
+        timestep=torch.full((BATCH, 1, FRAMES), 500),
+        encoder_hidden_states=text()[:, None],
+        encoder_attention_mask=padding(),
+    )
+
+
+def anyflow_far():
+    model = diffusers.AnyFlowFARTransformer3DModel(**wan_size(num_layers=1, compressed_patch_size=(1, 2, 2)))
+    return model, anyflow()[1] | {"chunk_partition": [1, 2]}
+
+
 FAMILIES = {
     family.__name__: family
     for family in (
         *(wan, wan_image, wan_per_token_timesteps, wan_vace, wan_animate, chronoedit, helios, skyreels, anyflow),
         *(hunyuan, hunyuan_15, motif, pan2, cogvideox, ltx, ltx_2, mochi, cosmos, sana_video, kandinsky_5),
-        *(allegro, latte, easyanimate),
+        *(allegro, latte, easyanimate, consisid, framepack, kandinsky_6, minimax_h3, cosmos_3, sana_wm),
     )
 }
+FLEX_FAMILIES = {"anyflow_far": anyflow_far}
 
 
 class Tiny(NamedTuple):
@@ -257,13 +356,15 @@ class Tiny(NamedTuple):
     def run(self, model=None, **changes):
         """The video output of one forward of `model`, which defaults to this one."""
         out = (self.model if model is None else model)(**self.inputs | changes, return_dict=False)
-        return out if torch.is_tensor(out) else out[0]
+        while not torch.is_tensor(out):
+            out = out[0]
+        return out
 
 
 def build(name, dtype=torch.bfloat16, **config):
     """The same weights and inputs on every call. Weights that start at zero, and would hide attention, do not."""
     torch.manual_seed(0)
-    model, arguments = FAMILIES[name](**config)
+    model, arguments = (FAMILIES | FLEX_FAMILIES)[name](**config)
     for parameter in model.parameters():
         if not parameter.any():
             torch.nn.init.normal_(parameter, std=0.05)

@@ -10,8 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightx2v_xpu import enable_xpu_sdp, report
+from lightx2v_xpu.attention.approx import control
 from lightx2v_xpu.attention.site import Budget
 from lightx2v_xpu.integration import steps
+from lightx2v_xpu.integration.targets import attention_modules
+from tests.integration.checks import error
 from tests.integration.families import FAMILIES, GRID, TEXT, TOKENS, build, latents, wan_call, wan_pipeline
 from tests.integration.plain import Plain, qkv
 
@@ -21,6 +24,11 @@ SPECIAL = {
     "easyanimate": {VIDEO._replace(start=TEXT)},
     "skyreels": {Budget(0.05, (6, *GRID[1:]))},
     "sana_video": set(),  # only its cross-attention uses SDPA
+    "sana_wm": set(),
+    "cosmos_3": {Budget(0.05)},
+    "consisid": {VIDEO._replace(start=TEXT)},
+    "framepack": {Budget(0.05, (1, 1, TOKENS + 30 + 9 + 4))},  # history joins the video outside the processor
+    "minimax_h3": {Budget(0.05)},  # and so do text and audio here
     "latte": set(),  # no layer sees the whole video
 }
 
@@ -31,8 +39,9 @@ def test_the_video_is_found_and_all_else_is_exact(family, budgets):
     enable_xpu_sdp(tiny.model, tolerance=0.05, backend="cpu")
     tiny.run()
     assert {budget for *_, budget in budgets if budget.tolerance} == SPECIAL.get(family, {VIDEO})
+    video = 0 if tiny.model.xpu_watch.grid is None else TOKENS
     for queries, keys, budget in budgets:
-        assert bool(budget.tolerance) == (queries == keys >= TOKENS)
+        assert bool(budget.tolerance) == (queries == keys >= video)
 
 
 def test_the_grid_follows_each_forward_and_positional_arguments(budgets):
@@ -52,6 +61,32 @@ def test_text_stays_exact_around_a_video_of_unknown_shape(budgets):
     enable_xpu_sdp(layer, tolerance=0.05, backend="cpu")
     layer(*(qkv((1, 2, tokens, 64))[0] for tokens in (5, 40, 3)))
     assert budgets == [(48, 48, Budget(0.05, (1, 1, 40), 5))]
+
+
+@pytest.mark.parametrize("family", ["cogvideox", "hunyuan"])
+def test_a_joint_sequence_spends_its_budget_on_the_video_alone(family, monkeypatch):
+    """The layer's own processor, given tokens that attend to their neighbours in the video."""
+    monkeypatch.setattr(control, "MIN_TOKENS", 256)
+    grid, tiny = (4, 16, 32), build(family)
+    attention = next(module for name, module in attention_modules(tiny.model).items() if name.startswith("transformer"))
+    for suffix in ("weight", "bias"):
+        getattr(attention.to_k, suffix).copy_(getattr(attention.to_q, suffix))
+    attention.norm_q.weight.fill_(2)
+    position = torch.cartesian_prod(*map(torch.arange, grid)).float()
+    width = attention.to_q.in_features
+    video = (position @ torch.randn(3, width) / 4 + 6 * torch.rand(width)).sin()[None].bfloat16()
+    prompt = torch.randn(1, TEXT, width).bfloat16()
+    enable_xpu_sdp(tiny.model, backend="cpu")
+    exact = attention(video, prompt)
+
+    enable_xpu_sdp(tiny.model, backend="cpu", tolerance=0.1)
+    tiny.model.xpu_watch.grid = grid
+    ours = attention(video, prompt)
+    (layer,) = (layer for layer in report(tiny.model).layers if layer.calls)
+    assert layer.density < 0.8
+    assert 0 < layer.error <= 0.1
+    assert 0 < error(ours[0], exact[0]) <= 0.1
+    assert error(ours[1], exact[1]) < torch.finfo(torch.bfloat16).eps / 2
 
 
 @pytest.fixture

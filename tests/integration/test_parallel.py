@@ -1,37 +1,50 @@
 """Each size of job is launched once. Its ranks run every scenario, and the tests read what they saw."""
 
 import os
+import subprocess
 import sys
+from contextlib import nullcontext
+from unittest import mock
 
+import av
 import diffusers
 import pytest
 import torch
 import torch.distributed as dist
 
-from lightx2v_xpu import backends, enable_xpu_sdp, report
+from lightx2v_xpu import assets, enable_xpu_sdp, load_pipeline, report
+from lightx2v_xpu.attention.choice import chooser
 from lightx2v_xpu.attention.site import Budget
+from lightx2v_xpu.cli import main
 from lightx2v_xpu.errors import UserError
 from lightx2v_xpu.integration.layer import Layer
 from lightx2v_xpu.integration.parallel import World, ranks, split_across_ranks
-from tests.integration.checks import CountPyTorchAttention, assert_as_accurate
-from tests.integration.families import TEXT_DIM, build, latents, wan_call, wan_pipeline
+from tests.integration.checks import CountPyTorchAttention, assert_as_accurate, error
+from tests.integration.families import TEXT_DIM, build, latents
 from tests.integration.ranks import launch
 from tests.integration.test_features import lora_gradients, with_lora
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the ranks are forked, and meet on Linux's loopback")
 
-GRID = (2, 5, 6)
 CPU = torch.device("cpu")
 SPLITTABLE = ("wan_image", "wan_per_token_timesteps", "chronoedit", "helios", "ltx", "pan2")
 RINGS = {2: (1, 2), 4: (1, 2, 4)}  # Ulysses, both where there is room, and ring
 
 
 def pipeline(dtype=torch.bfloat16):
-    return wan_pipeline(dtype, num_attention_heads=4, attention_head_dim=64)
+    """The bundled model: four heads, six blocks."""
+    pipe = load_pipeline(assets.MODEL, "cpu", dtype=dtype)
+    pipe.set_progress_bar_config(disable=True)
+    return pipe
 
 
-def video(pipe):
-    return pipe(**wan_call(GRID)).frames
+@torch.no_grad()
+def video(pipe, watching=None, **options):
+    size = {"num_frames": 5, "height": 80, "width": 96, "num_inference_steps": 2}  # 60 tokens
+    prompt, negative = pipe.encode_prompt(assets.PROMPT, max_sequence_length=16)
+    options |= {"prompt_embeds": prompt, "negative_prompt_embeds": negative, "output_type": "latent"}
+    with watching or nullcontext():
+        return pipe(**size, **options, generator=torch.Generator().manual_seed(0)).frames
 
 
 def splittable(family, dtype=torch.bfloat16):
@@ -65,8 +78,8 @@ def generate_each_way(world):
         pipe = pipeline()
         split_across_ranks(pipe, world, ring=ring)
         pipe.enable_xpu_sdp(backend="cpu")
-        with CountPyTorchAttention() as pytorch:
-            seen[ring] = {"video": video(pipe), "calls": report(pipe).calls, "pytorch": pytorch.count}
+        pytorch = CountPyTorchAttention()
+        seen[ring] = {"video": video(pipe, pytorch), "calls": report(pipe).calls, "pytorch": pytorch.count}
         seen[ring]["tolerance"] = refusal(lambda pipe=pipe: pipe.enable_xpu_sdp(tolerance=0.05))
     return seen
 
@@ -114,11 +127,10 @@ def two_ranks(world):
     tiny.run()
     seen["budgets"] = sorted(budgets, key=str)
 
-    if world.rank == 0:
-        backends.get("cpu").missing = lambda device: "rank 0 alone lacks it"
     enable_xpu_sdp(tiny.model)
-    tiny.run()
-    return seen | {"choice": str(report(tiny.model))}
+    with mock.patch.object(chooser, "contest", wraps=chooser.contest) as contest:
+        tiny.run()
+    return seen | {"timed": contest.called, "choice": str(report(tiny.model))}
 
 
 @pytest.fixture(scope="module")
@@ -142,7 +154,7 @@ def test_ranks_give_the_single_process_result_in_our_kernel(size, ring, jobs, al
     for rank in jobs[size]:
         assert_as_accurate(rank[ring]["video"], *alone)
         assert torch.equal(rank[ring]["video"], jobs[size][0][ring]["video"])
-        assert rank[ring]["calls"] == {"cpu": 2 * 2 * 2 * (ring + 1)}  # steps, guidance passes, blocks
+        assert rank[ring]["calls"] == {"cpu": 2 * 2 * 6 * (ring + 1)}  # steps, guidance passes, blocks
         assert rank[ring]["pytorch"] == 0
 
 
@@ -175,7 +187,7 @@ def test_tolerance_sees_the_whole_grid_under_ulysses_and_is_refused_under_ring(j
 
 
 def test_rank_0_alone_chooses_the_back_end(jobs):
-    assert "rank 0 alone lacks it" in jobs[2][1]["choice"]
+    assert [rank["timed"] for rank in jobs[2]] == [True, False]
     assert jobs[2][1]["choice"] == jobs[2][0]["choice"]
     assert {rank["shared"] for rank in jobs[4]} == {"from 0"}
 
@@ -189,13 +201,34 @@ def die_mid_run(world):
     pipe = pipeline()
     split_across_ranks(pipe, world)
     pipe.enable_xpu_sdp(backend="cpu")
-    pipe(**wan_call(GRID), callback_on_step_end=lambda *_: os._exit(9) if world.rank else {})
+    video(pipe, callback_on_step_end=lambda *_: os._exit(9) if world.rank else {})
 
 
 def test_a_rank_that_dies_ends_the_others_with_an_error(tmp_path):
     codes, (message, _) = launch(die_mid_run, 2, tmp_path)
     assert codes == [1, 9]
     assert "all_to_all" in message or "gloo" in message
+
+
+def test_torchrun_writes_one_video_like_a_single_process(tmp_path, monkeypatch):
+    generate = ["generate", assets.PROMPT, "--model", str(assets.MODEL), "--device", "cpu", "--backend", "cpu"]
+    generate += ["--dtype", "bfloat16", "--frames", "5", "--height", "80", "--width", "96", "--steps", "2"]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    torchrun += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    job = subprocess.run([*torchrun, "-m", "lightx2v_xpu", *generate], capture_output=True, text=True, timeout=300)
+    assert job.returncode == 0, job.stderr
+    assert job.stderr.count("is split by Ulysses 2 x ring 1") == 1
+    assert job.stdout.split() == [file.name for file in tmp_path.iterdir()] == ["video.mp4"]
+
+    assert main([*generate, "--output", "alone.mp4"]) == 0
+    assert error(frames("video.mp4"), frames("alone.mp4")) < 0.02  # the encoder magnifies rounding
+
+
+def frames(path):
+    with av.open(path) as file:
+        return torch.stack([torch.from_numpy(frame.to_ndarray(format="rgb24")) for frame in file.decode(video=0)])
 
 
 @pytest.mark.parametrize(

@@ -57,6 +57,15 @@ def test_every_family_runs(family):
     assert error(out, expected) < 1e-4  # a fortieth of bfloat16's rounding
 
 
+@pytest.mark.usefixtures("no_float64")
+def test_a_family_that_uses_flex_attention():
+    """FlexAttention refuses to run under the guard, so this one looks at the RoPE table that the model keeps."""
+    expected, tiny = build("anyflow_far", torch.float32).run(), build("anyflow_far", torch.float32)
+    avoid_float64(tiny.model, CPU)
+    assert error(tiny.run(), expected) < 1e-4
+    assert [x.dtype for x in tree_leaves(vars(tiny.model.rope)) if torch.is_tensor(x)] == [torch.complex64]
+
+
 class WideScheduler(diffusers.FlowMatchEulerDiscreteScheduler):
     """Steps in float64, as Helios's distilled scheduler does."""
 

@@ -5,7 +5,6 @@ from diffusers.hooks import LayerSkipConfig, apply_layer_skip
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.attention.bias import causal_lower_right
-from torch.nn.attention.flex_attention import flex_attention
 from torch.overrides import TorchFunctionMode
 
 from lightx2v_xpu import enable_xpu_sdp, report
@@ -128,11 +127,3 @@ def test_an_error_leaves_no_mode_behind():
     with pytest.raises(ValueError, match="float32"):
         patched()(*qkv((1, 2, 9, 64), dtype=torch.float32))
     assert not torch.overrides.has_torch_function((torch.zeros(1),))
-
-
-@pytest.mark.filterwarnings("ignore:flex_attention called without")
-def test_flex_attention_runs_as_before_and_is_reported():
-    tensors, layer = qkv((1, 2, 9, 64)), patched(function=flex_attention)
-    assert torch.equal(layer(*tensors), flex_attention(*tensors))
-    assert report(layer).calls == {"model": 1}
-    assert "FlexAttention" in str(report(layer))
