@@ -6,7 +6,9 @@ from typing import NamedTuple
 import torch
 
 from lightx2v_xpu.attention.choice.kinds import Variant
+from lightx2v_xpu.attention.choice.probe import typical
 from lightx2v_xpu.attention.choice.problems import on_cpu, problems
+from lightx2v_xpu.attention.choice.timing import wait
 from lightx2v_xpu.backends import reference
 from lightx2v_xpu.backends.contract import Backend, Call, empty_result
 from lightx2v_xpu.errors import is_out_of_memory
@@ -27,11 +29,15 @@ class Verdict(NamedTuple):
         return Verdict(f"it raised {message}", lasting=not (isinstance(error, OSError) or is_out_of_memory(error)))
 
 
-def check(backend: Backend, variant: Variant, device: torch.device) -> Verdict:
+def check(backend: Backend, variant: Variant, device: torch.device, under_load: bool = False) -> Verdict:
+    """`under_load` ends with a call that fills the device, to draw out a crash or hang that small ones do not."""
     try:
         for name, call in problems(variant, device):
             if fault := _fault(backend, call):
                 return Verdict(f"{fault} ({name})")
+        if under_load:
+            backend.run(typical(variant, device))
+            wait(device)
     except Exception as error:
         return Verdict.of(error)
     return Verdict()

@@ -93,6 +93,6 @@ def _child() -> None:
     backend_class, variant, device = pickle.loads((folder / "task").read_bytes())
     torch.zeros(1, device=device).item()
     (folder / "started").touch()
-    (folder / "draft").write_bytes(pickle.dumps(check(backend_class(), variant, device)))
+    (folder / "draft").write_bytes(pickle.dumps(check(backend_class(), variant, device, under_load=True)))
     (folder / "draft").rename(folder / "verdict")
     os._exit(0)  # Drivers can crash or hang while they shut down.

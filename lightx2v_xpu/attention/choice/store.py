@@ -12,23 +12,18 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
-import platformdirs
 import torch
 from filelock import FileLock, Timeout
 
-from lightx2v_xpu import backends
+from lightx2v_xpu import backends, csrc
 from lightx2v_xpu.attention.choice import machine
+from lightx2v_xpu.cache import cache_folder
 
 logger = logging.getLogger(__name__)
 
 FORMAT = 1
-FOLDER_VARIABLE = "LIGHTX2V_XPU_CACHE"
 # After this long, the process that holds the lock is taken to be suspended.
 LONGEST_WAIT = 400.0
-
-
-def folder() -> Path:
-    return Path(os.environ.get(FOLDER_VARIABLE) or platformdirs.user_cache_path("lightx2v-xpu", appauthor=False))
 
 
 class Store:
@@ -44,7 +39,7 @@ class Store:
             "code": _code_digest(),
         }
         self.key = hashlib.sha256(json.dumps(self._identity, sort_keys=True).encode()).hexdigest()[:16]
-        self.path = folder() / "choices" / f"{device.type}-{self.key}.json"
+        self.path = cache_folder() / "choices" / f"{device.type}-{self.key}.json"
 
     def read(self) -> dict[str, str]:
         with suppress(OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
@@ -84,9 +79,9 @@ class Store:
 
 @cache
 def _code_digest() -> str:
-    """Of the launchers and their binaries, which change between installations from git with one version."""
+    """Of the kernels and their launchers, which change between installations from git with one version."""
     digest = hashlib.sha256()
-    for path in sorted(Path(backends.__file__).parent.rglob("*")):
+    for path in sorted(path for package in (backends, csrc) for path in Path(package.__path__[0]).rglob("*")):
         if "__pycache__" not in path.parts:
             with suppress(OSError):
                 digest.update(path.read_bytes())

@@ -8,10 +8,11 @@ from unittest import mock
 import torch
 
 from lightx2v_xpu import backends
-from lightx2v_xpu.attention.choice import chooser, store, timing
+from lightx2v_xpu.attention.choice import chooser, timing
 from lightx2v_xpu.backends import reference
 from lightx2v_xpu.backends.contract import Backend, Call, Result
 from lightx2v_xpu.backends.pytorch import TorchBackend
+from lightx2v_xpu.cache import FOLDER_VARIABLE
 
 CPU = torch.device("cpu")
 PYTORCH_SECONDS = 0.03
@@ -77,7 +78,9 @@ class Crashing(Right):
 
 class Hanging(Right):
     def compute(self, call):
-        time.sleep(600)
+        if call.q.shape[1] > 1000:  # Only once the device is full.
+            time.sleep(600)
+        return super().compute(call)
 
 
 class Absent(Right):
@@ -94,7 +97,7 @@ def machine(cache, **kernels):
     """A fresh process, in effect, whose CPU has these kernels."""
     every = {"torch": PyTorch()} | kernels
     with (
-        mock.patch.dict("os.environ", {store.FOLDER_VARIABLE: str(cache)}),
+        mock.patch.dict("os.environ", {FOLDER_VARIABLE: str(cache)}),
         mock.patch.dict(chooser.CANDIDATES, cpu=tuple(name for name in kernels if name != "torch")),
         mock.patch.object(backends, "get", every.__getitem__),
         mock.patch.object(timing, "time", Clock),
