@@ -9,10 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lightx2v_xpu import backends, sdp
-from lightx2v_xpu.attention.approx import control, forecast, packing, probe, survey
+from lightx2v_xpu.attention.approx import control, forecast, packing, probe, survey, unpacking
 from lightx2v_xpu.attention.approx.order import compact_order, touching_blocks
 from lightx2v_xpu.attention.op import attend
 from lightx2v_xpu.attention.site import Budget
+from lightx2v_xpu.backends.contract import Result
 from lightx2v_xpu.bench.hard_inputs import HARD_INPUTS
 from lightx2v_xpu.bench.workload import video_qkv
 from tests.attention.sites import Listener
@@ -188,6 +189,18 @@ def test_the_fused_pass_packs_what_pytorch_does(device, scale_rows):
     torch.testing.assert_close(fused._replace(int8=None), plain._replace(int8=None))
     if scale_rows:
         assert (fused.int8 - plain.int8).abs().float().mean() < 0.001
+
+
+def test_the_fused_pass_unpacks_what_pytorch_does(device):
+    pytest.importorskip("triton")
+    kept = Result(torch.randn(1, 150, 3, 72, device=device).half(), torch.randn(1, 150, 3, device=device))
+    values, log_mass = torch.randn(3, 2, 72, device=device), torch.randn(3, 256, device=device)
+    kept.out[:, :9], kept.lse[:, :9], log_mass[:, 5:20] = 0, -torch.inf, -torch.inf
+    arguments = (kept, values, log_mass, torch.randperm(150, device=device))
+    plain, fused = (unpacking.Unpacked(torch.zeros_like(kept.out), *values.new_zeros(3, 150, 3)) for _ in range(2))
+    unpacking.fill(plain, *arguments)
+    unpacking.fill_fused(fused, *arguments)
+    torch.testing.assert_close(fused, plain, rtol=1e-3, atol=1e-5)
 
 
 @given(st.tuples(st.integers(1, 6), st.integers(1, 20), st.integers(1, 20)))

@@ -7,10 +7,11 @@ beside them, from the mass that was guessed in every row.
 import math
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from lightx2v_xpu.attention.approx.parts import merge, result_rows, rows_of
+from lightx2v_xpu.attention.approx.parts import merge, result_rows, rows_of, to_host
 from lightx2v_xpu.attention.approx.probe import attend_rows, scattered
 from lightx2v_xpu.attention.approx.sparse import Estimate
 from lightx2v_xpu.attention.approx.survey import Survey
@@ -37,31 +38,31 @@ class Audit(NamedTuple):
 
 def audit(backend: Backend, call: Call, text: Result | None, found: Survey, estimate: Estimate, limit: float) -> Audit:
     """The relative error of `estimate`, the attention of `call` merged with `text`. It mends the rows it checks."""
-    out, guessed, weight = estimate
-    size = torch.linalg.vector_norm(out[0], dim=-1, dtype=torch.float32).square_()
-    exposure = weight * guessed
-    risk = exposure * guessed
-    tickets = _tickets(size, risk)
-    per_head = torch.stack((exposure.sum(0), risk.sum(0), found.value_variance / size.sum(), found.score_variance))
+    out, size, guessed, exposure = estimate
+    risks = torch.stack((size, exposure * guessed, exposure))
+    totals = risks.sum(1)
+    tickets = _tickets(risks[:2], totals[:2])
     for one_in, least in zip(ONE_IN, MIN_ROWS, strict=True):
         rows, stands_for = _draw(tickets, max(round(len(size) / one_in / QUERY_BLOCK) * QUERY_BLOCK, least))
         exact = merge(attend_rows(backend, call, rows), result_rows(text, rows)).out
-        errors = (rows_of(out, rows) - exact)[0].square().sum(-1) * (stands_for - 1).clamp_(min=0) / size.sum()
+        differences = torch.linalg.vector_norm(rows_of(out, rows) - exact, dim=-1)[0]
         out.scatter_(1, rows[None, :, :, None].expand_as(exact), exact.to(out.dtype))
-        total, variance = torch.stack((errors.sum(), errors.var(0).sum() * len(rows))).tolist()
-        margin = STANDARD_ERRORS * math.sqrt(variance)
-        if abs(total - limit**2) > margin:
+        errors, others, (sizes, squares, mass), scores, values = to_host(
+            differences, stands_for - 1, totals, found.score_variance, found.value_variance
+        )
+        with np.errstate(all="ignore"):
+            errors = np.square(errors, dtype=float) * others.clip(min=0) / sizes.sum()
+            total, margin = errors.sum(), STANDARD_ERRORS * np.sqrt(errors.var(0).sum() * len(errors))
+            rare = mass * values @ rare_key_error(squares / (mass + 1e-30), scores, call.k.shape[1]) / sizes.sum()
+        if not limit**2 - margin < total < limit**2:
             break
-    mass, squares, unit, score_variance = per_head.cpu().numpy()
-    rare = TAIL_FACTOR * unit * mass @ rare_key_error(squares / (mass + 1e-30), score_variance, call.k.shape[1])
-    return Audit(math.sqrt(total), math.sqrt(max(total + margin, rare)))
+    return Audit(math.sqrt(total), math.sqrt(np.maximum(total + margin, TAIL_FACTOR * rare)))
 
 
-def _tickets(*risks: Tensor) -> Tensor:
-    """Each row's chance [H, L]. Half of it is even, and the rest follows the risks, each [L, H]."""
-    stacked = torch.stack([risk.T for risk in risks])
-    relative = (stacked / stacked.mean(-1, keepdim=True)).nan_to_num_(0, 0, 0).mean(0)
-    return ((1 + relative) * TICKETS).long()
+def _tickets(risks: Tensor, totals: Tensor) -> Tensor:
+    """Each row's chance [H, L]. Half of it is even, and the rest follows the risks, [2, L, H]."""
+    shares = (risks / totals[:, None]).nan_to_num_(0, 0, 0).sum(0)
+    return shares.mul_(TICKETS * len(shares) / 2).add_(TICKETS).T.to(torch.int64, memory_format=torch.contiguous_format)
 
 
 def _draw(tickets: Tensor, count: int) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,5 @@
 """A rehearsal on sampled rows: the error that each head would have at each level of sparsity, and in int8."""
 
-import math
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -10,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightx2v_xpu.attention.approx.packing import Packing
-from lightx2v_xpu.attention.approx.parts import lse_of, merge, result_rows, share
+from lightx2v_xpu.attention.approx.parts import lse_of, merge, result_rows, share, to_host
 from lightx2v_xpu.attention.approx.probe import attend_rows, mask_rows, scattered
 from lightx2v_xpu.attention.approx.survey import Survey, estimating_dtype, head_chunks
 from lightx2v_xpu.attention.approx.tails import rare_key_error
@@ -64,75 +63,85 @@ class Forecast(NamedTuple):
 def forecast(backend: Backend, packing: Packing, found: Survey, text: Result | None) -> Forecast:
     """`text` is the attention of the caller's rows to the text keys, with the centre's scores taken off."""
     _, queries, heads, _ = packing.call.q.shape
-    rows = scattered(min(max(queries // 2048 * 16, 48), QUERY_BLOCK), queries, packing.order.device)[:, None].expand(
-        -1, heads
-    )
-    dense = attend_rows(backend, packing.as_call(int8=False), rows)
-    int8_error = 0
-    if packing.q.int8 is not None:
-        int8_error = (attend_rows(backend, packing.as_call(int8=True), rows).out - dense.out).square().sum(-1)
-    final = merge(dense, result_rows(text, packing.order[rows]))
-    size = final.out.square().sum((0, 2, 3))
-    size = size.clamp(max=WEIGHT_CAP * size.median()).sum()
-    weight = share(dense, final).square_() / size
+    rows = scattered(min(max(queries // 2048 * 16, 48), QUERY_BLOCK), queries, packing.order.device)
+    blocks, each_head = rows // QUERY_BLOCK, rows[:, None].expand(-1, heads)
+    dense = final = attend_rows(backend, packing.as_call(int8=False), each_head)
+    in_int8 = dense if packing.q.int8 is None else attend_rows(backend, packing.as_call(int8=True), each_head)
+    int8_errors = torch.linalg.vector_norm(in_int8.out - dense.out, dim=-1)
+    if text is not None:
+        final = merge(dense, result_rows(text, packing.order[each_head]))
 
-    lse = lse_of(dense)[0].T.clamp(min=-1e30)
+    lse = lse_of(dense)[0].T
     chunks = head_chunks(lse, len(rows) * packing.k.rows.shape[1])
-    parts = [_rehearse(packing, found, rows[:, 0], lse, part) for part in chunks]
-    threshold, gain, skipped, errors, mass = (torch.cat(x) for x in zip(*parts, strict=True))
-    weights = weight[0].T[..., None]
-    skipped /= found.blocks.visited.expand_as(found.importance)[:, rows[:, 0] // QUERY_BLOCK].sum()
-    columns = (
-        *(threshold, gain, skipped, (errors * weights).sum(1), mass.mean(1)),
-        *(weights.sum(1) * found.value_variance[:, None], found.score_variance[:, None], (weight * int8_error).sum()),
+    parts = [_rehearse(packing, found, rows, blocks, lse, part) for part in chunks]
+    rehearsal = parts[0] if len(parts) == 1 else [torch.cat(x) for x in zip(*parts, strict=True)]
+    visited = found.blocks.visited.expand_as(found.importance)[:, blocks].sum()
+    sizes = torch.linalg.vector_norm(final.out, dim=-1)
+
+    threshold, gain, skipped, errors, mass, visited, sizes, video_share, int8_errors, scores, values = to_host(
+        *rehearsal,
+        visited,
+        sizes[0],
+        share(dense, final)[0],
+        int8_errors[0],
+        found.score_variance,
+        found.value_variance,
     )
-    threshold, gain, skipped, seen, mass, unit, variance, int8 = (
-        torch.stack(torch.broadcast_tensors(*columns)).cpu().numpy()
-    )
-    error = np.maximum(seen, TAIL_FACTOR * unit * mass * rare_key_error(mass, variance, packing.call.k.shape[1]))
-    tables = np.zeros((4, heads, 1 + len(SKIPPED)), dtype=np.float32)
-    tables[..., 1:] = threshold, gain, skipped, np.maximum.accumulate(error, axis=1)
-    return Forecast(tables[0], tables[1], tables[2], tables[3], float(int8[0, 0]))
+    with np.errstate(all="ignore"):
+        row_sizes = np.square(sizes).sum(1)
+        weight = np.square(video_share) / np.minimum(row_sizes, WEIGHT_CAP * np.median(row_sizes)).sum()
+        seen = np.einsum("hrl,rh->hl", np.square(errors), weight)
+        rare = mass * rare_key_error(mass, scores[:, None], packing.call.k.shape[1]) * (weight.sum(0) * values)[:, None]
+        error = np.maximum.accumulate(np.maximum(seen, TAIL_FACTOR * rare), axis=1)
+        tables = np.zeros((4, heads, 1 + len(SKIPPED)), dtype=np.float32)
+        tables[..., 1:] = threshold, np.log(gain), skipped / visited, error
+        return Forecast(tables[0], tables[1], tables[2], tables[3], float((weight * np.square(int8_errors)).sum()))
 
 
-def _rehearse(packing: Packing, found: Survey, rows: Tensor, lse: Tensor, heads: slice) -> tuple[Tensor, ...]:
-    """For some heads: the threshold, gain and skipped blocks [H, levels], then error and lost mass [H, R, levels]."""
-    lse, blocks = lse[heads], rows // QUERY_BLOCK
-    true, means = _block_sums(packing, rows, lse, heads, found.importance.shape[-1])
+def _rehearse(packing: Packing, found: Survey, rows: Tensor, blocks: Tensor, lse: Tensor, heads: slice) -> list[Tensor]:
+    """For some heads and each level: threshold, gain, blocks skipped, each row's error, and mean mass skipped."""
     importance = found.importance[heads, blocks]
+    true, means = _block_sums(packing, rows, heads, importance.shape[-1])
     threshold = _thresholds(importance)
-    skip = (importance[:, :, None] < threshold[:, None, :, None]).float()
+    skip = true.new_empty(*importance.shape[:2], len(SKIPPED), importance.shape[2])
+    torch.lt(importance[:, :, None], threshold[:, None, :, None], out=skip)
 
-    # Sums over the skipped blocks, true and estimated: the mass, then the weighted values.
-    lost = skip @ true
-    skipped = skip.sum((1, 3))
-    scores = found.queries[heads, blocks] @ found.keys[heads].mT + (found.spread[heads, rows] - lse)[..., None]
-    guess = (skip.mul_(scores.clamp_(max=30).exp_()[:, :, None]).flatten(1, 2) @ means).view_as(lost)
-    gain = ((lost[..., 0] + 1e-30) / (guess[..., 0] + 1e-30)).median(1).values
-    exact = true.sum(2, keepdim=True)
-    result = guess.mul_(gain[:, None, :, None]).sub_(lost).add_(exact)
-    difference = result / result[..., :1].clamp(min=1e-9) - exact / exact[..., :1].clamp(min=1e-9)
-    return threshold, gain.log(), skipped, difference[..., 1:].square().sum(-1), lost[..., 0]
+    # Sums over the skipped blocks, [H, R, levels, 1 + SKETCH], true and estimated: the mass, then the values.
+    lost = (skip @ true).float()
+    skipped = skip.sum((1, 3), dtype=torch.float32)
+    offset = (found.spread[heads, rows] - lse[heads])[..., None]
+    masses = torch.baddbmm(offset, found.queries[heads, blocks], found.keys[heads].mT).clamp_(max=30).exp_()
+    guess = (skip.mul_(masses[:, :, None].to(skip.dtype)).flatten(1, 2) @ means).view_as(lost)
+
+    # A row that skips nothing gives 0 / 0, and so has no say.
+    gain = (lost[..., 0] / guess[..., 0]).nanmedian(1).values.nan_to_num_(KEY_BLOCK, KEY_BLOCK)
+    exact = true.sum(2, keepdim=True, dtype=torch.float32)
+    result = torch.addcmul(exact - lost, guess, gain[:, None, :, None])
+    errors = torch.linalg.vector_norm(result / result[..., :1].clamp(min=1e-9) - exact / exact[..., :1], dim=-1)
+    return [threshold, gain, skipped, errors, lost[..., 0].mean(1)]
 
 
-def _block_sums(packing: Packing, rows: Tensor, lse: Tensor, heads: slice, count: int) -> tuple[Tensor, Tensor]:
+def _block_sums(packing: Packing, rows: Tensor, heads: slice, count: int) -> tuple[Tensor, Tensor]:
     """Each key block's part in each row's mass and sketched output, [H, R, blocks, 1 + SKETCH], and its mean."""
     call, dtype = packing.call, estimating_dtype(rows)
     k, v = (x.rows[heads, : count * KEY_BLOCK].to(dtype) for x in (packing.k, packing.v))
     sketch = v @ _directions(*call.q.shape[2:], dtype, v.device)[heads]
     sketch[..., 0] = 1
-    s = k @ (packing.q.rows[heads, rows].to(dtype) * call.scale).mT
-    keys = call.k.shape[1]
-    s[:, keys:] = -math.inf
+    sketch = sketch.view(-1, KEY_BLOCK, 1 + SKETCH)
+
+    # With rows outermost, the blocks of all heads form one batch for the second product, with no copy.
+    s = k.new_empty(len(rows), *k.shape[:2])
+    torch.bmm(packing.q.rows[heads, rows].to(dtype) * call.scale, k.mT, out=s.transpose(0, 1))
+    keys, lowest = call.k.shape[1], torch.finfo(dtype).min
+    s[..., keys:] = lowest
     mask = mask_rows(call, rows[:, None].expand(-1, call.q.shape[2]))
-    if mask is not None and mask.dtype == torch.bool:
-        s[:, :keys].masked_fill_(~mask[0, heads].mT, -math.inf)
-    elif mask is not None:
-        s[:, :keys] += mask[0, heads].mT
-    p = s.sub_(lse[:, None].to(dtype)).exp_().unflatten(1, (count, KEY_BLOCK))
-    sketch = sketch.unflatten(1, (count, KEY_BLOCK))
-    sums = (p.mT @ sketch).transpose(1, 2)
-    return sums.to(torch.float32, memory_format=torch.contiguous_format), sketch.mean(2, dtype=torch.float32)
+    if mask is not None:
+        mask = mask[0, heads].transpose(0, 1)
+        s[..., :keys] = (
+            s[..., :keys].where(mask, lowest) if mask.dtype == torch.bool else (s[..., :keys] + mask).clamp(min=lowest)
+        )
+    by_block = s.softmax(-1).view(len(rows), -1, KEY_BLOCK).transpose(0, 1) @ sketch
+    return by_block.unflatten(0, (-1, count)).transpose(1, 2).contiguous(), sketch.mean(1).unflatten(0, (-1, count))
 
 
 def _thresholds(importance: Tensor) -> Tensor:

@@ -63,6 +63,10 @@ class Packing(NamedTuple):
         return self.call._replace(q=q, k=k, v=v, scales=scales)
 
 
+def fuses(x: Tensor) -> bool:
+    return HAS_TRITON and x.device.type in ("xpu", "cuda")
+
+
 def pack_call(call: Call, grid: Grid | None, int8: bool) -> Packing:
     """Pack a call of one sample. `grid` reorders the queries, and the keys if they are as many."""
     q, k, v = call.q[0], call.k[0], call.v[0]
@@ -98,7 +102,7 @@ def pack(
         x.new_empty(heads, length, dim, dtype=torch.int8) if scale_rows else None,
         x.new_empty(heads, length // scale_rows, dtype=torch.float32) if scale_rows else None,
     )
-    (fill_fused if HAS_TRITON and x.device.type in ("xpu", "cuda") else fill)(packed, x, order, centre, weights)
+    (fill_fused if fuses(x) else fill)(packed, x, order, centre, weights)
     return packed
 
 
@@ -121,7 +125,7 @@ def fill(packed: Packed, x: Tensor, order: Tensor, centre: Tensor | None, weight
 def fill_fused(packed: Packed, x: Tensor, order: Tensor, centre: Tensor | None, weights: Tensor | None) -> None:
     import triton
 
-    from lightx2v_xpu.attention.approx.packing_kernel import pack_block
+    from lightx2v_xpu.attention.approx.fused import pack_block
 
     heads, length, dim = packed.rows.shape
     with torch.accelerator.device_index(x.device.index):

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from lightx2v_xpu.attention.approx.packing import Packing
-from lightx2v_xpu.attention.approx.parts import lse_of, merge, share
+from lightx2v_xpu.attention.approx.parts import merge, share
 from lightx2v_xpu.attention.approx.plan import Plan
 from lightx2v_xpu.attention.approx.survey import Survey, head_chunks
+from lightx2v_xpu.attention.approx.unpacking import unpack
 from lightx2v_xpu.attention.masks import BlockMap, block_list
 from lightx2v_xpu.backends.contract import QUERY_BLOCK, Backend, Result, unexpanded
 
@@ -19,10 +20,12 @@ class Estimate(NamedTuple):
     """An approximate result in the caller's order."""
 
     out: Tensor
+    size: Tensor
+    """[Lq, H]: each row's sum of squares."""
     guessed: Tensor
     """[Lq, H]: the share of each row's attention to the video that stand-ins took."""
-    weight: Tensor
-    """[Lq, H]: the square of the video's share of the row, which scales its squared error."""
+    exposure: Tensor
+    """[Lq, H]: that share, times the square of the video's share of the row, which scales its squared error."""
 
 
 def attend_sparsely(backend: Backend, packing: Packing, found: Survey, plan: Plan, text: Result | None) -> Estimate:
@@ -36,15 +39,14 @@ def attend_sparsely(backend: Backend, packing: Packing, found: Survey, plan: Pla
     )
 
     values, log_mass = _stand_ins(found, skip)
-    place = packing.order.argsort()
-    block = place // QUERY_BLOCK
-    rest = Result(
-        values.transpose(0, 1).to(kept.out.dtype).contiguous().index_select(0, block)[None],
-        ((log_mass + gain[:, None])[:, block] + found.spread[:, place]).T[None],
-    )
-    video = merge(Result(kept.out[0].index_select(0, place)[None], lse_of(kept)[:, place]), rest)
+    log_mass = found.spread.unflatten(1, (-1, QUERY_BLOCK)) + (log_mass + gain[:, None])[..., None]
+    out, lse, guessed, size = unpack(kept, values, log_mass.flatten(1), packing.order, packing.call.v.dtype)
+    if text is None:
+        return Estimate(out, size, guessed, guessed)
+    video = Result(out, lse[None])
     final = merge(video, text)
-    return Estimate(final.out.to(packing.call.v.dtype), share(rest, video)[0], share(video, final)[0].square_())
+    size = torch.linalg.vector_norm(final.out[0], dim=-1, dtype=torch.float32).square_()
+    return Estimate(final.out, size, guessed, guessed * share(video, final)[0].square_())
 
 
 def _stand_ins(found: Survey, skip: Tensor) -> tuple[Tensor, Tensor]:
