@@ -6,14 +6,15 @@
 //
 // The usual path takes no maximum and rescales nothing. It keeps the shift that it has, which is an earlier
 // score of the row, and checks that the weights stayed small. If they did not, and wherever a mask applies,
-// the careful path scores the keys, raises the shift and rescales the output.
+// the careful path applies the mask, raises the shift and rescales the output.
 //
 // simd16.h and simd8.h bring K and V to the engines, and lay the output out. Both define:
 //   RUN_TILES                  how many tiles' weights multiply V at once
 //   Shared, Stream             local memory, and a sub-group's view of it and of K and V
 //   open_stream, has_work      set a Stream up; whether the sub-group takes part in the products
+//   must_branch                whether this lane takes a branch, given whether it needs it itself
 //   park_query, recall_query   keep a part of Q out of the registers between runs
-//   fetch                      bring a step's keys near, together with the whole work-group
+//   fetch                      meet the work-group, and together bring the next step's keys near
 //   score                      K times Q, for a tile
 //   set_weights, accumulate    collect a run's weights; add their product with V to the output
 //   rescale, store             multiply each query's output by its lane's factor; and write it out
@@ -25,6 +26,8 @@
 #include "simd8.h"
 #endif
 
+// A run of one tile leaves its scores in registers, so the careful path then needs no product of its own.
+#define KEEPS_SCORES (RUN_TILES == 1)
 // The most that a run's weights may sum to on the usual path; inside fp16's range.
 #define MAX_RUN_SUM 8192.0f
 // The careful path lets a score pass the shift by this much. A whole run of such scores is within MAX_RUN_SUM.
@@ -71,7 +74,7 @@ INLINE void load_query(int8* query, const global int8* row, int bytes) {
 }
 
 INLINE void read_mask(float* s, const Mask* mask, uint m, Tile tile, const int kind) {
-  const global char* at = mask->base + m * mask->stride_m + min(tile.first, tile.end - 1) * mask->stride_n;
+  const global char* at = mask->base + m * mask->stride_m + max(min(tile.first, tile.end - 1), 0) * mask->stride_n;
   UNROLL for (int i = 0; i < TILE_KEYS; i++) {
     if (kind == BOOL_MASK) s[i] = *at ? s[i] : -INFINITY;
     if (kind == HALF_MASK) s[i] += widen(*(const global ushort*)at);
@@ -93,7 +96,7 @@ INLINE void apply_mask(float* s, const Mask* mask, Tile tile) {
 INLINE bool raise_shift(Rows* rows, const float* s) {
   float top = rows->shift;
   UNROLL for (int i = 0; i < TILE_KEYS; i++) top = fmax(top, s[i]);
-  if (!any_lane(top - rows->shift > MARGIN)) return false;
+  if (!must_branch(top - rows->shift > MARGIN)) return false;
   float shrink = native_exp2((rows->shift - top) * M_LOG2E_F);
   rescale(&rows->output, shrink);
   rows->shift = top;
@@ -101,44 +104,49 @@ INLINE bool raise_shift(Rows* rows, const float* s) {
   return true;
 }
 
-// Sets a tile's weights to exp2(s * factor + offset) and adds them to `sum`. It adds them as rounded to 16
-// bits, which is what the output is made of, by multiplying them with a row of ones.
-INLINE float weigh(Rows* rows, const Stream* stream, Tile tile, const float* s, float factor, float offset, float sum) {
+// exp2(s * factor + offset), rounded to 16 bits and paired up as dpas wants it.
+INLINE int8 weigh(const float* s, float factor, float offset) {
   int8 p;
   UNROLL for (int j = 0; j < TILE_KEYS / 2; j++) {
     p[j] = narrow_pair(native_exp2(fma(s[2 * j], factor, offset)), native_exp2(fma(s[2 * j + 1], factor, offset)));
   }
-  sum = MAD_16(ROW_OF_ONES, p, sum);
-  set_weights(&rows->weights, stream, tile, p);
-  return sum;
+  return p;
 }
 
-// Each path sets the weights of the run that starts at `run`, and returns their sum.
-INLINE float usual_path(Rows* rows, const Stream* stream, Tile run) {
-  float s[TILE_KEYS], sum = 0, offset = fabs(rows->shift) <= MAX_SHIFT ? -rows->shift * M_LOG2E_F : NAN;
+// Each path sets the weights of the run that starts at `run`, and returns their sum. It sums them as rounded,
+// since the output is made of those: here, by multiplying them with a row of ones.
+INLINE float usual_path(float* s, Rows* rows, const Stream* stream, Tile run) {
+  float sum = 0, offset = fabs(rows->shift) <= MAX_SHIFT ? -rows->shift * M_LOG2E_F : NAN;
   recall_query(stream, rows->query, run);
   UNROLL for (int t = 0; t < RUN_TILES; t++) {
-    score(s, stream, later(run, t), rows->query, IN_STEP);
-    sum = weigh(rows, stream, later(run, t), s, rows->factor * M_LOG2E_F, offset, sum);
+    score(s, stream, later(run, t), rows->query);
+    int8 p = weigh(s, rows->factor * M_LOG2E_F, offset);
+    sum = MAD_16(ROW_OF_ONES, p, sum);
+    set_weights(&rows->weights, stream, later(run, t), p);
   }
   return sum;
 }
 
 // Scores stay in natural units until the shift is off them: log2(e) would overflow a mask's lowest value.
-INLINE float careful_path(Rows* rows, const Stream* stream, Tile run, const Mask* mask, bool edge) {
-  float s[TILE_KEYS], sum = 0;
+INLINE float careful_path(float* s, Rows* rows, const Stream* stream, Tile run, const Mask* mask, bool edge) {
+  float sum = 0;
   int t = 0;
   NO_UNROLL do {
     Tile tile = later(run, t);
-    recall_query(stream, rows->query, run);
-    score(s, stream, tile, rows->query, ALONE);
+    if (!KEEPS_SCORES) {
+      recall_query(stream, rows->query, run);
+      score(s, stream, tile, rows->query);
+    }
     UNROLL for (int i = 0; i < TILE_KEYS; i++) s[i] *= rows->factor;
     if (edge) apply_mask(s, mask, tile);
     if (raise_shift(rows, s) && t > 0) {
       t = 0;  // the run's earlier weights are stale
+      sum = 0;
     } else {
       UNROLL for (int i = 0; i < TILE_KEYS; i++) s[i] -= rows->shift;
-      sum = weigh(rows, stream, tile, s, M_LOG2E_F, 0, t > 0 ? sum : 0);
+      int8 p = weigh(s, M_LOG2E_F, 0);
+      UNROLL for (int j = 0; j < TILE_KEYS / 2; j++) sum += widen(p[j]) + widen(p[j] >> 16);
+      set_weights(&rows->weights, stream, tile, p);
       t++;
     }
   } while (t < RUN_TILES);
@@ -146,13 +154,13 @@ INLINE float careful_path(Rows* rows, const Stream* stream, Tile run, const Mask
 }
 
 INLINE void attend_run(Rows* rows, const Stream* stream, Tile run, const Mask* mask, bool edge) {
-  float sum;
+  float s[TILE_KEYS], sum;
   bool careful = edge;
-  if (!edge) {
-    sum = usual_path(rows, stream, run);
-    careful = any_lane(!(sum <= MAX_RUN_SUM));
+  if (!edge || KEEPS_SCORES) {
+    sum = usual_path(s, rows, stream, run);
+    careful |= must_branch(!(sum <= MAX_RUN_SUM));
   }
-  if (careful) sum = careful_path(rows, stream, run, mask, edge);
+  if (careful) sum = careful_path(s, rows, stream, run, mask, edge);
   rows->sum += sum;
   accumulate(&rows->output, stream, run, rows->weights);
 }
@@ -180,24 +188,25 @@ kernel void attention(const global char* q, const global char* k, const global c
   int first_query = block * QUERY_BLOCK, first_m = first_query + SUB_GROUP * LANES;
   int m = min(first_m + LANE, queries - 1);  // spare lanes repeat the last query
 
-  Walk walk;
-  if (listed) {
-    counts += (b * counts_b + h * counts_h + block * counts_m) / sizeof(int);
-    walk.index = index + (b * index_b + h * index_h + block * index_m) / sizeof(int);
-    walk.whole = counts[0] * STEPS_PER_BLOCK;
-    walk.total = counts[1] * STEPS_PER_BLOCK;
-  } else {
-    walk.index = 0;
-    walk.whole = mask_kind ? 0 : (causal ? min(keys, first_query) : keys) / STEP;
-    walk.total = ((causal ? min(keys, first_query + QUERY_BLOCK) : keys) + STEP - 1) / STEP;
+  // The counts go through local memory: see simd8.h. They borrow it, since more would fit fewer work-groups.
+  local int2* steps = (local int2*)&shared;
+  if (get_local_id(0) == 0 && listed) {
+    *steps = vload2(0, counts + (b * counts_b + h * counts_h + block * counts_m) / sizeof(int)) * STEPS_PER_BLOCK;
+  } else if (get_local_id(0) == 0) {
+    int whole = mask_kind ? 0 : causal ? min(keys, first_query) : keys;
+    int total = causal ? min(keys, first_query + QUERY_BLOCK) : keys;
+    *steps = (int2)(whole, total + STEP - 1) / STEP;
   }
+  barrier(CLK_LOCAL_MEM_FENCE);
+  Walk walk = {listed ? index + (b * index_b + h * index_h + block * index_m) / sizeof(int) : 0, steps->x, steps->y};
+  barrier(CLK_LOCAL_MEM_FENCE);
+
   int edge_end = has_key_end ? min(key_end[b], keys) : keys;
   Mask mask = {mask_base + b * mask_b + h * mask_h, mask_m, mask_n, mask_kind, first_m, queries - 1, causal};
 
   int first_byte = slice * OUT_BYTES, out_bytes = min(v_bytes - first_byte, OUT_BYTES);
   Stream stream = open_stream(&shared, (Matrix){k + b * k_b + kv_h * k_h, qk_bytes, keys, k_pitch},
                               (Matrix){v + b * v_b + kv_h * v_h + first_byte, out_bytes, keys, v_pitch});
-  bool working = has_work(&stream, queries - first_query);
   if (INT8) {
     scale *= q_scale[((long)b * heads + h) * queries + m];
     k_scale += ((long)b * kv_heads + kv_h) * ((keys + KEY_BLOCK - 1) / KEY_BLOCK);
@@ -220,12 +229,10 @@ kernel void attention(const global char* q, const global char* k, const global c
     for (; step < (edge ? walk.total : walk.whole); step++) {
       Tile tile = {step, 0, next, edge ? edge_end : keys};
       next = first_key(&walk, step + 1);
-      barrier(CLK_LOCAL_MEM_FENCE);
       fetch(&stream, next, step + 1 < walk.whole ? keys : edge_end, step + 1);
-      if (!working) continue;
+      if (!has_work(queries - first_query, tile)) continue;
       rows.factor = INT8 ? scale * k_scale[(uint)tile.first / KEY_BLOCK] : scale;
       UNROLL for (int t = 0; t < STEP / TILE_KEYS; t += RUN_TILES) {
-        if (edge && later(tile, t).first >= tile.end) break;
         attend_run(&rows, &stream, later(tile, t), &mask, edge);
       }
     }

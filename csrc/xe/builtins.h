@@ -17,9 +17,6 @@ BUILTIN float8 intel_sub_group_f16_f16_matrix_mad_k16(short8 a, int8 b, float8 a
 BUILTIN int8 intel_sub_group_i8_i8_matrix_mad_k32(short8 a, int8 b, int8 acc);
 BUILTIN float intel_sub_group_bf16_bf16_matrix_mad_k16(short a, int8 b, float acc);
 BUILTIN float intel_sub_group_f16_f16_matrix_mad_k16(short a, int8 b, float acc);
-BUILTIN float8 intel_sub_group_bf16_bf16_matrix_mad_k16(int8 a, int8 b, float8 acc);
-BUILTIN float8 intel_sub_group_f16_f16_matrix_mad_k16(int8 a, int8 b, float8 acc);
-BUILTIN int8 intel_sub_group_i8_i8_matrix_mad_k32(int8 a, int8 b, int8 acc);
 BUILTIN float intel_sub_group_bf16_bf16_matrix_mad_k16(int a, int8 b, float acc);
 BUILTIN float intel_sub_group_f16_f16_matrix_mad_k16(int a, int8 b, float acc);
 

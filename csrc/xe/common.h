@@ -52,14 +52,9 @@ typedef struct {
   int step, place, first, end;
 } Tile;
 
-// Whether every working sub-group of the work-group reaches a product, or this one may be the only one.
-typedef enum { IN_STEP, ALONE } Company;
-
 // `value`, given any `changing` number that is not negative. What is computed from the result stays in its loop.
 // The compiler would otherwise hoist it, and hold it in registers that the products need.
 INLINE int unhoisted(int value, int changing) { return value | changing >> 31; }
-
-INLINE bool any_lane(bool condition) { return sub_group_ballot(condition).x != 0; }
 
 #if BF16
 #define ONE 0x3f80

@@ -30,9 +30,13 @@ typedef char Weights;  // unused: they are in local memory
 
 INLINE Stream open_stream(local Shared* shared, Matrix k, Matrix v) { return (Stream){shared->tiles[SUB_GROUP], k, v}; }
 
-INLINE bool has_work(const Stream* stream, int queries) { return SUB_GROUP * LANES < queries; }
+INLINE bool has_work(int queries, Tile tile) { return SUB_GROUP * LANES < queries && tile.first < tile.end; }
+
+// The careful path makes products and rescales across lanes, so all lanes take it together.
+INLINE bool must_branch(bool needed) { return sub_group_ballot(needed).x != 0; }
 
 INLINE void fetch(const Stream* stream, int first, int end, int step) {
+  barrier(CLK_LOCAL_MEM_FENCE);  // keeps the sub-groups on the same keys, which they share in the cache
   UNROLL for (int i = 0; i < K_STRIPS + V_STRIPS; i += SUB_GROUPS) {
     int strip = i + SUB_GROUP;
     Matrix matrix = strip < K_STRIPS ? stream->k : stream->v;
@@ -51,7 +55,7 @@ INLINE void recall_query(const Stream* stream, int8* query, Tile tile) {
 }
 
 // Two int8 channels load, and multiply, in the place of one 16-bit channel.
-INLINE void score(float* s, const Stream* stream, Tile tile, const int8* query, Company company) {
+INLINE void score(float* s, const Stream* stream, Tile tile, const int8* query) {
   ScoreTile scores[2];
   scores[0] = scores[1] = 0;
   UNROLL for (int strip = 0; strip < K_STRIPS; strip++) {

@@ -28,6 +28,11 @@ class Instruction(NamedTuple):
         """Any load message: from global, local or scratch memory, prefetches included."""
         return self.opcode.startswith("send") and "load" in self.text
 
+    @property
+    def fetches_keys(self) -> bool:
+        """A 2D block load, or a gather from global memory."""
+        return bool(re.search(r"load_block2d|\(8\|M0\).*load\.ugm", self.text))
+
 
 def parse(listing: str) -> tuple[list[Instruction], dict[str, int]]:
     """The instructions, and the position of each label."""
@@ -42,7 +47,7 @@ def parse(listing: str) -> tuple[list[Instruction], dict[str, int]]:
 
 
 def usual_path(listing: str, products: int) -> list[Instruction]:
-    """The shortest way from a work-group barrier back to itself that passes `products` dpas."""
+    """The shortest way from a work-group barrier back to itself that fetches keys and makes `products` dpas."""
     code, labels = parse(listing)
 
     def successors(at: int) -> list[int]:
@@ -53,14 +58,16 @@ def usual_path(listing: str, products: int) -> list[Instruction]:
         return [target, at + 1] if code[at].conditional else [target]
 
     barriers = [at for at, instruction in enumerate(code) if instruction.opcode == "sync.bar"]
-    frontier = [(1, at + 1, 0, (at,)) for at in barriers]
+    frontier: list[tuple[int, int, int, bool, tuple[int, ...]]] = [(1, at + 1, 0, False, (at,)) for at in barriers]
     seen = set()
     while frontier:
-        length, at, passed, path = heapq.heappop(frontier)
-        if at == path[0] and passed == products:
+        length, at, passed, fetched, path = heapq.heappop(frontier)
+        if (at, passed, fetched) == (path[0], products, True):
             return [code[step] for step in path]
-        if at < len(code) and at not in barriers and passed <= products and (path[0], at, passed) not in seen:
-            seen.add((path[0], at, passed))
+        state = (path[0], at, passed, fetched)
+        if at < len(code) and at not in barriers and passed <= products and state not in seen:
+            seen.add(state)
+            progress = (passed + code[at].is_product, fetched or code[at].fetches_keys)
             for successor in successors(at):
-                heapq.heappush(frontier, (length + 1, successor, passed + code[at].is_product, (*path, at)))
+                heapq.heappush(frontier, (length + 1, successor, *progress, (*path, at)))
     raise ValueError(f"no loop with {products} dpas")
