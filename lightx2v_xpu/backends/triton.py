@@ -1,6 +1,7 @@
 """The `triton` back end: tile shapes for each kind of GPU, and the launch."""
 
 import contextvars
+from functools import cache
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
@@ -10,8 +11,21 @@ from torch import Tensor
 from lightx2v_xpu.backends.contract import Backend, Call, Result, count_blocks, empty_result, readable
 
 DESCRIPTOR_ALIGNMENT = 16
-# Desktop drivers reset a GPU whose kernel runs for about two seconds.
-LAUNCH_FLOPS = {"xpu": 1e12, "cuda": 2e13, "cpu": 2e13}
+# Desktop drivers reset a GPU whose kernel runs for about two seconds. The figure for cuda is for each multiprocessor.
+LAUNCH_FLOPS = {"xpu": 1e12, "cuda": 5e11, "cpu": 1e12}
+
+
+class Gpu(NamedTuple):
+    hopper: bool
+    launch_flops: float
+
+
+@cache
+def gpu(device: torch.device) -> Gpu:
+    if device.type != "cuda":
+        return Gpu(False, LAUNCH_FLOPS[device.type])
+    found = torch.cuda.get_device_properties(device)
+    return Gpu(found.major == 9 and not torch.version.hip, LAUNCH_FLOPS["cuda"] * found.multi_processor_count)
 
 
 class Tiling(NamedTuple):
@@ -38,9 +52,9 @@ def tiling(call: Call, width: int) -> Tiling:
         return Tiling(128, 32, 8, 2, large_registers) if by_block else Tiling(256, 32, 16, 2, large_registers)
     if device.type == "cpu":
         return Tiling(128, 64, 4, 1)
-    if torch.version.hip or torch.cuda.get_device_capability(device)[0] != 9 or width > 128:
+    if not gpu(device).hopper or width > 128:
         return Tiling(64, 32, 4, 2)
-    return Tiling(128, 64, 8, 2) if by_block or call.mask is not None else Tiling(128, 128, 8, 3)
+    return Tiling(128, 64, 4, 3 if width < 128 or call.scales is not None else 2)
 
 
 class TritonBackend(Backend):
@@ -72,7 +86,7 @@ class TritonBackend(Backend):
             return contextvars.copy_context().run(launch, call)
 
 
-def launch(call: Call, tile: Tiling | None = None, fixed_shift: bool | None = None) -> Result:
+def launch(call: Call) -> Result:
     import triton
 
     from lightx2v_xpu.backends.triton_kernel import attention
@@ -80,7 +94,7 @@ def launch(call: Call, tile: Tiling | None = None, fixed_shift: bool | None = No
     batch, queries, heads, dim = call.q.shape
     keys, kv_heads = call.k.shape[1:3]
     width = max(triton.next_power_of_2(dim), 32)
-    tile = tile or tiling(call, width)
+    tile = tiling(call, width)
     # The kernel takes row maxima before scaling, which is right only for a scale that is not negative.
     q, k, v = map(_describable, (-call.q if call.scale < 0 else call.q, call.k, call.v))
     mask = call.mask.view(torch.uint8) if call.mask is not None and call.mask.dtype == torch.bool else call.mask
@@ -90,14 +104,13 @@ def launch(call: Call, tile: Tiling | None = None, fixed_shift: bool | None = No
 
     triton.set_allocator(lambda size, _alignment, _stream: q.new_empty(size, dtype=torch.int8))
     programs = batch * heads * count_blocks(queries, tile.rows)
-    launches = int(4 * programs * tile.rows * keys * width / LAUNCH_FLOPS[q.device.type]) + 1
+    launches = int(4 * programs * tile.rows * keys * width / gpu(q.device).launch_flops) + 1
     share = count_blocks(programs, launches)
     for first in range(0, programs, share):
         attention[(min(share, programs - first),)](
             q, k, v, out, lse, mask, index, counts, key_end, *(call.scales or (None, None)), *strides,
             first, queries, keys, heads, heads // kv_heads, abs(call.scale),
-            D=dim, CAUSAL=call.causal, FIXED_SHIFT=v.dtype == torch.bfloat16 if fixed_shift is None else fixed_shift,
-            BLOCK_M=tile.rows, BLOCK_N=tile.keys, BLOCK_D=width,
+            D=dim, CAUSAL=call.causal, BLOCK_M=tile.rows, BLOCK_N=tile.keys, BLOCK_D=width,
             num_warps=tile.warps, num_stages=tile.stages, **dict(tile.options),
         )  # fmt: skip
     return Result(out, lse)
