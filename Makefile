@@ -38,7 +38,7 @@ sanitize: $(VENV)/.dev
 	$(BIN)/python -m tools.cpu.sanitize $(ARGS)
 
 install-check: $(VENV)/.dev
-	$(BIN)/python -m tools.install_check $(ARGS)
+	PATH="$(abspath $(BIN)):$$PATH" tools/install_check.sh $(ARGS)
 
 xe-spirv xe-check xe-runtimes: xe-%: $(VENV)/.dev
 	$(BIN)/python -m tools.xe.$* $(ARGS)

@@ -44,7 +44,7 @@ class BuildKernel(build_ext):
 setup(
     packages=[*find_packages(include=["lightx2v_xpu*"]), *DATA],
     package_dir={"lightx2v_xpu": "lightx2v_xpu", **DATA},
-    package_data={package: ["**/*"] for package in DATA},
+    package_data={"lightx2v_xpu.ui": ["*.css", "*.html"]} | {package: ["**/*"] for package in DATA},
     exclude_package_data={package: ["*.pyc"] for package in DATA},
     ext_modules=[CPU_KERNEL] if sysconfig.get_platform().endswith(("x86_64", "amd64")) else [],
     cmdclass={"build_ext": BuildKernel},

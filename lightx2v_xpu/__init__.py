@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from wrapt import register_post_import_hook
 
 if TYPE_CHECKING:
+    import assets as assets  # which setup.py installs inside this package
     from lightx2v_xpu.attention.api import sdp as sdp
     from lightx2v_xpu.attention.paged import paged_sdp as paged_sdp
     from lightx2v_xpu.generation import load_pipeline as load_pipeline
