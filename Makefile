@@ -32,7 +32,9 @@ bench: $(VENV)/.user
 	$(BIN)/lightx2v-xpu bench $(ARGS)
 
 device-check: $(VENV)/.dev
-	$(BIN)/pytest tests/backends/test_kernels.py -k xpu $(ARGS)
+	$(BIN)/pytest tests/backends -k xpu $(ARGS)
+	$(BIN)/lightx2v-xpu doctor --full
+	$(BIN)/lightx2v-xpu bench
 
 sanitize: $(VENV)/.dev
 	$(BIN)/python -m tools.cpu.sanitize $(ARGS)
