@@ -1,8 +1,8 @@
 // Flash attention, transposed so that vector lanes are queries: S' = K Q', then O' += V' P'.
 //
-// A task's queries are packed once, into columns of `kLanes`; `kStripVectors` columns make a strip. For a few key
-// blocks at a time, each strip gets the blocks' scores, turns them into weights, and adds their product with V to
-// its output. Only K and V come from beyond the core's own caches.
+// A task's queries are packed once, into columns of `kLanes`; a few columns make a strip. For a few key blocks at a
+// time, each strip gets the blocks' scores, turns them into weights, and adds their product with V to its output.
+// Only K and V come from beyond the core's own caches.
 //
 // `Score` and `Value` are the engines (product.h) for the two products. They fix the operands' formats: floats,
 // widened from either 16-bit type as each block is used; pairs of bf16; or, for scores, four int8.
@@ -14,10 +14,11 @@ template <class Score, class Value>
 class Worker {
     static constexpr bool kIntScores = Score::kPerWord == 4;
     static constexpr bool kFloatKeys = Score::kPerWord == 1, kFloatValues = Value::kPerWord == 1;
-    static constexpr int kBlocks = Value::kBlocks;
+    static constexpr int kBlocks = Value::kBlocks, kStripColumns = std::min(Score::kMostColumns, Value::kMostColumns);
     static constexpr int kWeightWords = kKeyBlock / Value::kPerWord;  // also the pitch of V's rows
     static constexpr int kWeightPitch = kBlocks * kWeightWords;
     static_assert(kBlocks == 1 || !(kFloatKeys || kFloatValues), "there is room to widen one block");
+    static_assert(kBlocks <= Lookahead::kMostBlocks && kFewestTaskRows % (kStripColumns * kLanes) == 0);
 
     // The int8 instructions take one unsigned operand, so K is packed plus 128, and scores are 128 * sum(Q) too high.
     static constexpr uint32_t kKeyFlip = kIntScores ? 0x80808080 : 0;
@@ -51,8 +52,8 @@ public:
           output_pitch_(round_up(dim_, kLanes)),
           queries_(ceil_div(task_rows, kLanes) * query_pitch_ * sizeof(Vec)),
           outputs_(ceil_div(task_rows, kLanes) * output_pitch_ * sizeof(Vec)),
-          scores_(kStripVectors * kKeyBlock * sizeof(Vec)),
-          weights_(kStripVectors * kWeightPitch * sizeof(Vec)),
+          scores_(kStripColumns * kKeyBlock * sizeof(Vec)),
+          weights_(kStripColumns * kWeightPitch * sizeof(Vec)),
           wide_keys_(kFloatKeys ? kKeyBlock * dim_ * kWord : 0),
           wide_values_(kFloatValues ? kKeyBlock * dim_ * kWord : 0),
           lookahead_(block_bytes(call)) {
@@ -67,7 +68,7 @@ public:
         list_visits(call_, task, visits_);
         for (const Visit& visit : visits_) pack_block(visit, head);
         for (int column = 0; column < columns; ++column) start_column(column);
-        std::fill_n(has_output_, kMostColumns / kStripVectors, false);
+        std::fill_n(has_output_, kTaskColumns / kStripColumns, false);
 
         for (size_t first = 0; first < visits_.size(); first += kBlocks) {
             const int count = int(std::min<size_t>(kBlocks, visits_.size() - first));
@@ -77,8 +78,8 @@ public:
             for (size_t i = first + kBlocks; i < std::min(first + 2 * kBlocks, visits_.size()); ++i) {
                 lookahead_.add(head.await(visits_[i].id));
             }
-            for (int column = 0; column < columns; column += kStripVectors) {
-                Strip strip{column, std::min(kStripVectors, columns - column), {}, 0};
+            for (int column = 0; column < columns; column += kStripColumns) {
+                Strip strip{column, std::min(kStripColumns, columns - column), {}, 0};
                 for (int i = 0; i < count; ++i) weigh_block(strip, visits_[first + i], i, keys[i], values[i]);
                 add_values(strip);
             }
@@ -87,12 +88,12 @@ public:
     }
 
 private:
-    static constexpr int kMostColumns = kMostTaskRows / kLanes;
+    static constexpr int kTaskColumns = kMostTaskRows / kLanes;
 
     int64_t first_row(int column) const { return task_.first_row + column * kLanes; }
     int rows(int column) const { return std::min(kLanes, task_.rows - column * kLanes); }
     Vec* output(int column) const { return outputs_.as<Vec>() + column * output_pitch_; }
-    bool& has_output(int column) { return has_output_[column / kStripVectors]; }
+    bool& has_output(int column) { return has_output_[column / kStripColumns]; }
 
     void pack_block(const Visit& visit, PackedHead& head) const {
         int place;
@@ -260,7 +261,8 @@ private:
     void add_values(Strip& strip) {
         if (strip.pending_count == 0) return;
         Value::multiply({strip.pending, strip.pending_count, output(strip.first_column), value_rows(call_),
-                         strip.columns, kWeightWords, kWeightPitch, output_pitch_, has_output(strip.first_column), lookahead_});
+                         strip.columns, kWeightWords, kWeightPitch, output_pitch_, has_output(strip.first_column),
+                         lookahead_});
         has_output(strip.first_column) = true;
         strip.pending_count = 0;
     }
@@ -295,8 +297,8 @@ private:
     Lookahead lookahead_;
     Task task_;
     std::vector<Visit> visits_;
-    Column columns_[kMostColumns];
-    bool has_output_[kMostColumns / kStripVectors];
+    Column columns_[kTaskColumns];
+    bool has_output_[kTaskColumns / kStripColumns];
 };
 
 template <class Score, class Value>

@@ -4,7 +4,8 @@
 // output) are columns: runs of vectors, each vector holding one word for each of `kLanes` queries.
 //
 // An engine multiplies. It states how many elements a word holds (`kPerWord`), the multiples that depth in words
-// and rows are padded to (`kDepthStep`, `kRowStep`), and how many key blocks it likes to sum at once (`kBlocks`).
+// and rows are padded to (`kDepthStep`, `kRowStep`), and the most terms and columns that one product may have
+// (`kBlocks`, `kMostColumns`).
 
 struct Term {
     const float* a;
@@ -16,7 +17,7 @@ struct Term {
 // too unevenly for the processor's own prefetcher, and asking for them all at once would stall.
 class Lookahead {
 public:
-    static constexpr int kMostBlocks = 8;
+    static constexpr int kMostBlocks = 4;
     static constexpr int kStepBytes = 4 * kCacheLine;  // divides every block's size
 
     explicit Lookahead(int block_bytes) : block_bytes_(block_bytes) {}
@@ -24,10 +25,12 @@ public:
     void clear() { first_ = count_ = offset_ = 0; }
     void add(const void* block) { blocks_[count_++] = static_cast<const char*>(block); }
 
-    INLINE void step() {
-        if (first_ == count_) return;
-        UNROLL for (int i = 0; i < kStepBytes; i += kCacheLine) _mm_prefetch(blocks_[first_] + offset_ + i, _MM_HINT_T1);
-        if ((offset_ += kStepBytes) == block_bytes_) offset_ = 0, ++first_;
+    INLINE void step(int steps = 1) {
+        while (steps-- && first_ < count_) {
+            const char* const next = blocks_[first_] + offset_;
+            UNROLL for (int i = 0; i < kStepBytes; i += kCacheLine) _mm_prefetch(next + i, _MM_HINT_T1);
+            if ((offset_ += kStepBytes) == block_bytes_) offset_ = 0, ++first_;
+        }
     }
 
 private:
@@ -49,12 +52,13 @@ struct Product {
 // An engine that keeps a patch of C in vector registers, and gives `Dot::step` a broadcast word of A and a vector of B.
 template <class Dot>
 struct RegisterEngine : Dot {
-    static constexpr int kPerWord = Dot::kPerWord, kDepthStep = 1, kRowStep = 2, kBlocks = 1;
+    static constexpr int kPerWord = Dot::kPerWord, kDepthStep = 1, kRowStep = 2;
+    static constexpr int kBlocks = 1, kMostColumns = int(std::size(kPatchRows));
 
     static void begin() {}
     static void end() {}
 
-    template <int kColumns = kStripVectors>
+    template <int kColumns = kMostColumns>
     static void multiply(const Product& p) {
         if constexpr (kColumns > 1) {
             if (p.columns < kColumns) return multiply<kColumns - 1>(p);
@@ -79,9 +83,7 @@ private:
         UNROLL for (int j = 0; j < kColumns; ++j) {
             UNROLL for (int i = 0; i < kRows; ++i) sum[i][j] = p.accumulate ? c[j * c_pitch + i] : zero();
         }
-        p.lookahead.step();
-        p.lookahead.step();
-        // One term, as `kBlocks` says.
+        p.lookahead.step(2);
         const float* a = p.terms->a + row * a_pitch;
         const Vec* b = p.terms->b;
         const Vec* const end = b + p.terms->depth;

@@ -5,8 +5,7 @@
 using Vec = __m256;
 using Condition = __m256;
 constexpr int kLanes = 8;
-constexpr int kStripVectors = 2;
-constexpr int kPatchRows[kStripVectors] = {8, 6};  // of accumulators, for each width of strip; there are 16 registers
+constexpr int kPatchRows[] = {8, 6};  // the rows of accumulators to keep in registers, for 1, 2, ... columns
 
 INLINE __m256i bits(Vec x) { return _mm256_castps_si256(x); }
 INLINE Vec words(__m256i x) { return _mm256_castsi256_ps(x); }

@@ -3,8 +3,7 @@
 using Vec = __m512;
 using Condition = __mmask16;
 constexpr int kLanes = 16;
-constexpr int kStripVectors = 4;
-constexpr int kPatchRows[kStripVectors] = {16, 8, 8, 4};
+constexpr int kPatchRows[] = {16, 8, 8, 4};
 
 INLINE __m512i bits(Vec x) { return _mm512_castps_si512(x); }
 INLINE Vec words(__m512i x) { return _mm512_castsi512_ps(x); }
