@@ -3,6 +3,8 @@
     python benchmarks/memory_drift.py [--runs 200] [--model NAME] [--stock]
 
 The first half of the runs lets bounded caches fill. It fails if memory grows in the second half.
+For a reading without the heap's noise and oneDNN's caches, set MALLOC_MMAP_THRESHOLD_=131072,
+ONEDNN_PRIMITIVE_CACHE_CAPACITY=0 and LRU_CACHE_CAPACITY=1.
 """
 
 import argparse

@@ -29,7 +29,7 @@ class Reader:
         self._channels = getattr(config, "in_channels", None)
 
     def read(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
-        given = {**dict(zip(self._parameters, args, strict=False)), **kwargs}
+        given = {**{name: args[at] for at, name in enumerate(self._parameters[: len(args)])}, **kwargs}
         latents, timestep = given.get(LATENTS), given.get("timestep")
         if isinstance(timestep, (int, float)):
             timestep = torch.tensor(timestep, device="cpu")

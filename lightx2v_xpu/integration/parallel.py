@@ -17,6 +17,7 @@ from lightx2v_xpu.attention import choice
 from lightx2v_xpu.errors import UserError
 from lightx2v_xpu.integration import private
 from lightx2v_xpu.integration.inputs import Reader
+from lightx2v_xpu.integration.ring import check_exact
 from lightx2v_xpu.integration.targets import denoisers
 
 log = logging.getLogger(__name__)
@@ -74,19 +75,24 @@ def split_across_ranks(model_or_pipe: Any, world: World, *, ring: int | None = N
 
     `ring` is the degree of ring attention, and Ulysses takes the remaining factor. None is the least that fits.
     """
-    if ring is not None and (ring < 1 or world.size % ring):
-        raise UserError(f"the ring degree must divide the number of processes, {world.size}; got {ring}")
-    if world.size == 1:
-        return
-    models = denoisers(model_or_pipe).values()
-    degrees = [_degrees(model, world.size, ring) for model in models]  # refuse before any model is changed
-    for model, (ulysses_degree, ring_degree) in zip(models, degrees, strict=True):
-        if private.context_group(model) is None:
+    check_split(model_or_pipe, world, ring=ring)
+    for model in denoisers(model_or_pipe).values():
+        if world.size > 1 and private.context_group(model) is None:
+            ulysses_degree, ring_degree = _degrees(model, world.size, ring)
             config = ContextParallelConfig(ulysses_degree=ulysses_degree, ring_degree=ring_degree)
             private.split(model, config, world.device)
             model.register_forward_pre_hook(_EvenSplit(model, world.size), with_kwargs=True)
             if world.rank == 0:
                 log.info("%s is split by Ulysses %d x ring %d", type(model).__name__, ulysses_degree, ring_degree)
+
+
+def check_split(model_or_pipe: Any, world: World, ring: int | None = None, tolerance: float = 0.0) -> None:
+    """Raise `UserError` if the split cannot be made, or cannot hold `tolerance`. It needs no weights."""
+    if ring is not None and (ring < 1 or world.size % ring):
+        raise UserError(f"the ring degree must divide the number of processes, {world.size}; got {ring}")
+    for model in denoisers(model_or_pipe).values():
+        if world.size > 1 and _degrees(model, world.size, ring)[1] > 1:
+            check_exact(tolerance)
 
 
 def _degrees(model: Any, size: int, ring: int | None) -> tuple[int, int]:

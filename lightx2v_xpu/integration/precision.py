@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from diffusers.hooks import HookRegistry, ModelHook
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -41,12 +40,13 @@ def avoid_float64(model_or_pipe: Any, device: torch.device) -> None:
                 if tensor.dtype in NARROWER:
                     tensor.data = _narrow(tensor.data)
     for model in denoisers(model_or_pipe).values():  # which training calls directly
-        hooks = HookRegistry.check_if_exists_or_initialize(model)
-        if hooks.get_hook(MARK) is None:
-            hooks.register_hook(_ForwardHook(device.type), MARK)
+        if MARK not in vars(model):
+            setattr(model, MARK, device.type)
+            # A partial, unlike a closure, follows the model into a copy.
+            model.forward = functools.wraps(model.forward)(functools.partial(_narrowed, device.type, model.forward))
     if not is_model:
         setattr(model_or_pipe, MARK, device.type)
-        _heed_mark(type(model_or_pipe))
+        _heed_mark(model_or_pipe.__class__)
 
 
 @functools.cache
@@ -58,20 +58,14 @@ def _heed_mark(pipeline_class: Any) -> None:
     def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
         if MARK not in vars(self):
             return call(self, *args, **kwargs)
-        with SinglePrecision(vars(self)[MARK]):
-            return call(self, *args, **kwargs)
+        return _narrowed(vars(self)[MARK], call, self, *args, **kwargs)
 
     pipeline_class.__call__ = __call__
 
 
-class _ForwardHook(ModelHook):
-    def __init__(self, device_type: str) -> None:
-        super().__init__()
-        self.device_type = device_type
-
-    def new_forward(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        with SinglePrecision(self.device_type):
-            return self.fn_ref.original_forward(*args, **kwargs)
+def _narrowed(device_type: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with SinglePrecision(device_type):
+        return call(*args, **kwargs)
 
 
 class SinglePrecision(TorchFunctionMode):
@@ -84,7 +78,7 @@ class SinglePrecision(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is UNFLATTEN:  # as in `Route`
             func = torch.unflatten
-        elif func is Tensor.double or func is Tensor.cdouble:
+        elif func is Tensor.double or func is Tensor.cdouble:  # type: ignore[attr-defined]
             func, args = Tensor.to, (*args, torch.float64 if func is Tensor.double else torch.complex128)
         given = (*args, *kwargs.values())
         if _is_wide(given) and (func is self.mover or self.device_type in (_device_types(given) or ["cpu"])):

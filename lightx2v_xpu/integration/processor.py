@@ -59,7 +59,7 @@ def unwrap(processor: Any) -> Any:
 
 def wrap(original: Any, layer: Layer) -> XPUAttnProcessor:
     """A processor that shares every attribute with `original`, so that a setting made on one holds for both."""
-    processor: XPUAttnProcessor = object.__new__(_subclass(type(original)))
+    processor: XPUAttnProcessor = object.__new__(_subclass(original.__class__))
     for name, value in (("__dict__", original.__dict__), ("original", original), ("xpu_layer", layer)):
         object.__setattr__(processor, name, value)  # past nn.Module's, which would register `original` as a child
     return processor

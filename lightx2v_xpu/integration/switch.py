@@ -68,8 +68,12 @@ def _enable(model: Any, tolerance: float, backend: str | None, steps: Steps | No
 # from undoing the patch. Calls that involve no processor of ours pass through unchanged.
 
 
+def _argument(processor: Any) -> Any:
+    return processor
+
+
 def _set_on_model(setter: Callable[..., None], model: nn.Module, args: Any, kwargs: Any) -> None:
-    (processor,) = *args, *kwargs.values()
+    processor = _argument(*args, **kwargs)
     if is_request(processor):
         enable_xpu_sdp(model, tolerance=processor.tolerance, backend=processor.backend)
     else:
@@ -77,7 +81,7 @@ def _set_on_model(setter: Callable[..., None], model: nn.Module, args: Any, kwar
 
 
 def _set_on_module(setter: Callable[..., None], module: nn.Module, args: Any, kwargs: Any) -> None:
-    (processor,) = *args, *kwargs.values()
+    processor = _argument(*args, **kwargs)
     current = getattr(module, "processor", None)
     if is_request(processor) and current is not None:
         enable_xpu_sdp(module, tolerance=processor.tolerance, backend=processor.backend)

@@ -243,10 +243,15 @@ def consisid():
 
 
 def framepack():
-    model, arguments = hunyuan(diffusers.HunyuanVideoFramepackTransformer3DModel, has_clean_x_embedder=True)
+    model, arguments = hunyuan(
+        diffusers.HunyuanVideoFramepackTransformer3DModel,
+        has_clean_x_embedder=True,
+        has_image_proj=True,
+        image_proj_dim=8,
+    )
     for name, frames in (("clean", 1), ("history_2x", 2), ("history_4x", 4)):
         arguments |= {f"latents_{name}": latents(frames=frames), f"indices_latents_{name}": torch.arange(frames)}
-    return model, arguments | {"image_embeds": None, "indices_latents": torch.arange(FRAMES)}
+    return model, arguments | {"image_embeds": text(4, 8), "indices_latents": torch.arange(FRAMES)}
 
 
 def kandinsky_6():

@@ -18,9 +18,9 @@ from lightx2v_xpu.attention.site import Budget
 from lightx2v_xpu.cli import main
 from lightx2v_xpu.errors import UserError
 from lightx2v_xpu.integration.layer import Layer
-from lightx2v_xpu.integration.parallel import World, ranks, split_across_ranks
+from lightx2v_xpu.integration.parallel import World, check_split, ranks, split_across_ranks
 from tests.integration.checks import CountPyTorchAttention, assert_as_accurate, error
-from tests.integration.families import TEXT_DIM, build, latents
+from tests.integration.families import TEXT_DIM, build, latents, wan
 from tests.integration.ranks import launch
 from tests.integration.test_features import lora_gradients, with_lora
 
@@ -246,6 +246,14 @@ def frames(path):
 def test_refusals_come_before_any_exchange(family, size, ring, message):
     with pytest.raises(UserError, match=message):
         split_across_ranks(build(family).model, World(0, size, CPU), ring=ring)
+
+
+def test_a_tolerance_under_ring_is_refused_without_weights():
+    with torch.device("meta"):
+        model, _ = wan()
+    check_split(model, World(0, 2, CPU), tolerance=0.05)
+    with pytest.raises(UserError, match="under ring attention"):
+        check_split(model, World(0, 4, CPU), tolerance=0.05)
 
 
 def test_one_process_needs_no_group():

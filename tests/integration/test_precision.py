@@ -1,5 +1,7 @@
 """The CPU plays a device with no float64. The meta device plays one beside a host that has it."""
 
+import copy
+
 import diffusers
 import numpy as np
 import pytest
@@ -100,6 +102,25 @@ def test_compiled_blocks_get_no_float64():
     dtypes = {getattr(node.meta.get("example_value"), "dtype", None) for node in graph.graph.nodes}
     assert torch.complex64 in dtypes
     assert dtypes.isdisjoint(WIDE)
+
+
+@pytest.mark.usefixtures("no_float64")
+def test_a_copy_runs_on_its_own_weights():
+    tiny = build("motif")
+    avoid_float64(tiny.model, CPU)
+    expected, twin = tiny.run(), copy.deepcopy(tiny.model)
+    tiny.model.proj_out.weight.zero_()
+    with NoFloat64():
+        assert torch.equal(tiny.run(twin), expected)
+
+
+@pytest.mark.usefixtures("no_float64")
+def test_a_whole_compiled_model():
+    torch.compiler.reset()
+    tiny = build("motif")
+    avoid_float64(tiny.model, CPU)
+    enable_xpu_sdp(tiny.model, backend="cpu")
+    assert torch.equal(tiny.run(torch.compile(tiny.model, fullgraph=True, backend="eager")), tiny.run())
 
 
 def test_a_device_with_float64_is_left_alone():
