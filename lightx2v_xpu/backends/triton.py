@@ -11,6 +11,8 @@ from torch import Tensor
 from lightx2v_xpu.backends.contract import Backend, Call, Result, count_blocks, empty_result, readable
 
 DESCRIPTOR_ALIGNMENT = 16
+# fp16 weights would overflow on ordinary scores, and every overflow costs a second pass.
+FIXED_SHIFT_DTYPES = (torch.bfloat16,)
 # Desktop drivers reset a GPU whose kernel runs for about two seconds. The figure for cuda is for each multiprocessor.
 LAUNCH_FLOPS = {"xpu": 1e12, "cuda": 5e11, "cpu": 1e12}
 
@@ -54,6 +56,8 @@ def tiling(call: Call, width: int) -> Tiling:
         return Tiling(128, 64, 4, 1)
     if not gpu(device).hopper or width > 128:
         return Tiling(64, 32, 4, 2)
+    if width < 128 and not by_block and call.v.dtype not in FIXED_SHIFT_DTYPES:
+        return Tiling(64, 128, 4, 2)
     return Tiling(128, 64, 4, 3 if width < 128 or call.scales is not None else 2)
 
 
@@ -110,7 +114,8 @@ def launch(call: Call) -> Result:
         attention[(min(share, programs - first),)](
             q, k, v, out, lse, mask, index, counts, key_end, *(call.scales or (None, None)), *strides,
             first, queries, keys, heads, heads // kv_heads, abs(call.scale),
-            D=dim, CAUSAL=call.causal, BLOCK_M=tile.rows, BLOCK_N=tile.keys, BLOCK_D=width,
+            D=dim, CAUSAL=call.causal, FIXED_SHIFT=v.dtype in FIXED_SHIFT_DTYPES,
+            BLOCK_M=tile.rows, BLOCK_N=tile.keys, BLOCK_D=width,
             num_warps=tile.warps, num_stages=tile.stages, **dict(tile.options),
         )  # fmt: skip
     return Result(out, lse)

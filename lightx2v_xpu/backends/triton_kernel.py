@@ -2,10 +2,10 @@
 
 One program takes BLOCK_M query rows of one head and walks its key blocks, BLOCK_N keys a step.
 
-The fast loop takes the whole blocks. It subtracts the first block's row maximum from every score, so
-it needs no running maximum. That shift cannot exceed the true maximum, so nothing of weight underflows;
-an overflow leaves an infinity, which is seen afterwards. bf16 weights never need a rescale. fp16 weights
-have little range, and get one when a row's sum nears the largest fp16 number.
+The fast loop takes the whole blocks. With FIXED_SHIFT it subtracts the first block's row maximum
+from every score, so it needs no running maximum and never rescales the accumulator. That shift
+cannot exceed the true maximum, so nothing of weight underflows; an overflow leaves an infinity,
+which is seen afterwards.
 
 The careful loop, a textbook online softmax, takes the edge blocks, or all of them after an overflow.
 """
@@ -22,9 +22,6 @@ LN_2 = tl.constexpr(0.6931471805599453)
 INF = tl.constexpr(float("inf"))
 # Sums below this leave room for the careful loop to add to them.
 SUM_LIMIT = tl.constexpr(1e37)
-# fp16 weights are rescaled when a row's sum passes the first, so that it comes to 2 to the power of the second.
-FP16_SUM_LIMIT = tl.constexpr(60000.0)
-FP16_SUM_EXPONENT = tl.constexpr(4.0)
 
 
 @triton.jit
@@ -43,43 +40,50 @@ def _first_key(index, step, BLOCK_N: tl.constexpr):
 
 
 @triton.jit
-def _products(q, keys, n, row_scale, k_scales):
-    """Q K^T for the keys from n on, and the factor that makes each row of it scores."""
-    s = tl.dot(q, keys.load([n, 0]).T).to(tl.float32)
-    if k_scales is not None:
-        row_scale *= tl.load(k_scales + n // KEY_BLOCK)
-    return s, row_scale
+def _products(q, k_rows, n):
+    return tl.dot(q, k_rows.load([n, 0]).T).to(tl.float32)
 
 
 @triton.jit
-def _fast_loop(q, k_rows, v_rows, index, steps, row_scale, k_scales, acc, BLOCK_N: tl.constexpr):
+def _factor(row_scale, k_scales, n):
+    """What turns each row's products with the keys from n on into scores."""
+    if k_scales is not None:
+        row_scale *= tl.load(k_scales + n // KEY_BLOCK)
+    return row_scale
+
+
+@triton.jit
+def _fast_loop(q, k_rows, v_rows, index, steps, row_scale, k_scales, acc, FIXED_SHIFT: tl.constexpr):
     """The accumulator, each row's sum of weights, and its shift in units of log2."""
-    mantissa: tl.constexpr = v_rows.dtype.fp_mantissa_width
-    # Under a stale shift the largest weight is not exactly 1, and its rounding must cancel in the division.
+    BLOCK_N: tl.constexpr = k_rows.block_shape[0]
+    # Under a fixed shift the largest weight is not exactly 1, and its rounding must cancel in the division.
     # Cutting off the low bits is the cheap way to round, once the weights are raised by what it takes on average.
-    cut: tl.constexpr = k_scales is None
-    kept_bits: tl.constexpr = -(2 ** (tl.float32.fp_mantissa_width - mantissa))
-    raise_by: tl.constexpr = 0.5 ** (mantissa + 1) if cut else 0.0
-    first, first_factor = _products(q, k_rows, _first_key(index, 0, BLOCK_N), row_scale, k_scales)
-    shift = tl.max(first, 1) * first_factor - raise_by
-    total_p = tl.zeros_like(shift)
+    CUT: tl.constexpr = FIXED_SHIFT and k_scales is None
+    KEPT_BITS: tl.constexpr = -(2 ** (tl.float32.fp_mantissa_width - v_rows.dtype.fp_mantissa_width))
+    RAISE: tl.constexpr = 0.5 ** (v_rows.dtype.fp_mantissa_width + 1) if CUT else 0.0
+
+    first = _first_key(index, 0, BLOCK_N)
+    factor = _factor(row_scale, k_scales, first)
+    total_p = tl.zeros_like(factor)
+    shift = tl.max(_products(q, k_rows, first), 1) * factor - RAISE if FIXED_SHIFT else total_p - INF
     for step in range(steps):
         n = _first_key(index, step, BLOCK_N)
-        s, factor = _products(q, k_rows, n, row_scale, k_scales)
+        # Fetched a step ahead, or the softmax would wait for it.
+        next_factor = _factor(row_scale, k_scales, _first_key(index, tl.minimum(step + 1, steps - 1), BLOCK_N))
+        s = _products(q, k_rows, n)
+        if not FIXED_SHIFT:
+            raised = tl.maximum(shift, tl.max(s, 1) * factor)
+            decay = tl.exp2(shift - raised)
+            acc *= decay[:, None]
+            total_p *= decay
+            shift = raised
         p = tl.exp2(s * factor[:, None] - shift[:, None])
-        if cut:
-            p = (p.to(tl.int32, bitcast=True) & kept_bits).to(tl.float32, bitcast=True)
+        if CUT:
+            p = (p.to(tl.int32, bitcast=True) & KEPT_BITS).to(tl.float32, bitcast=True)
         total_p += tl.sum(p, 1)
-        if v_rows.dtype == tl.float16:  # noqa: SIM102 (only the outer test is made at compile time)
-            if tl.max(total_p) > FP16_SUM_LIMIT:
-                excess = tl.maximum(tl.floor(tl.log2(total_p)) - FP16_SUM_EXPONENT, 0.0)
-                decay = tl.exp2(-excess)
-                p *= decay[:, None]
-                acc *= decay[:, None]
-                total_p *= decay
-                shift += excess
         acc = tl.dot(p.to(v_rows.dtype), v_rows.load([n, 0]), acc)
-    return acc, total_p, shift + raise_by
+        factor = next_factor
+    return acc, total_p, shift + RAISE
 
 
 @triton.jit(do_not_specialize=["first_program", "queries", "keys", "heads", "group"])
@@ -87,7 +91,7 @@ def attention(
     Q, K, V, Out, Lse, Mask, Index, Counts, KeyEnd, QScales, KScales,
     q_strides, k_strides, v_strides, mask_strides, index_strides, count_strides,
     first_program, queries, keys, heads, group, scale,
-    D: tl.constexpr, CAUSAL: tl.constexpr,
+    D: tl.constexpr, CAUSAL: tl.constexpr, FIXED_SHIFT: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
 ):  # fmt: skip
     # Neighbouring programs share a head, so that its keys stay in cache.
@@ -125,7 +129,7 @@ def attention(
     total_p = tl.zeros([BLOCK_M], tl.float32)
     shift = tl.full([BLOCK_M], -INF, tl.float32)
     if whole > 0:
-        acc, total_p, shift = _fast_loop(q, k_rows, v_rows, Index, whole, row_scale * LOG2_E, KScales, acc, BLOCK_N)
+        acc, total_p, shift = _fast_loop(q, k_rows, v_rows, Index, whole, row_scale * LOG2_E, KScales, acc, FIXED_SHIFT)
 
     # Besides an overflow, the rounding of a vast shift can push every weight to zero.
     sound = tl.min(((tl.sum(tl.abs(acc), 1) + total_p < SUM_LIMIT) & (total_p > 0.5)).to(tl.int32)) == 1
@@ -142,8 +146,7 @@ def attention(
         if KeyEnd is not None:
             exists &= (step < whole) | (columns < tl.load(KeyEnd + b))
             v = tl.where(exists[:, None], v, tl.zeros_like(v))
-        s, factor = _products(q, k_rows, tl.minimum(n, keys - 1), row_scale, KScales)
-        s *= factor[:, None]
+        s = _products(q, k_rows, n) * _factor(row_scale, KScales, tl.minimum(n, keys - 1))[:, None]
         allowed = live[:, None] & exists[None, :]
         if CAUSAL:
             allowed &= columns[None, :] <= rows[:, None]

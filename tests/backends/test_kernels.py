@@ -101,7 +101,10 @@ def test_values_use_the_whole_range_of_the_dtype(target):
     target.check(q, k, v * (1e6 if target.dtype == torch.bfloat16 else 1e4))
 
 
-@pytest.mark.parametrize("case", ["hundreds", "largest last", "largest first", "rising", "very negative", "peaked"])
+HARD_SCORES = ["hundreds", "largest last", "largest first", "rising", "very negative", "peaked"]
+
+
+@pytest.mark.parametrize("case", HARD_SCORES)
 def test_hard_scores(target, case):
     q, k, v = target.qkv(40, 450, heads=1)
     q[..., 0] = 8  # so channel 0 of a key adds to its score, one for one
