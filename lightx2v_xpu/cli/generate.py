@@ -40,19 +40,24 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    import torch
+
     from lightx2v_xpu import generation
     from lightx2v_xpu.generation.devices import pick_device
+    from lightx2v_xpu.generation.loading import outline
 
     if args.latents:
         (output,) = _outputs(args, 1)
-        video = generation.decode_latents(args.latents, args.model, args.device)
+        video = generation.decode_latents(
+            args.latents, args.model, args.device, args.dtype and getattr(torch, args.dtype)
+        )
         print(generation.save_video(video, output, args.overwrite))
         return 0
 
     # Under torchrun, the files may be on the first rank's machine alone.
     jobs = _jobs(args) if os.environ.get("RANK", "0") == "0" else None
     device = pick_device(args.device)
-    from lightx2v_xpu.integration.parallel import ranks, split_across_ranks
+    from lightx2v_xpu.integration.parallel import check_split, ranks, split_across_ranks
 
     with ranks(device) as world:
         if not (jobs := world.share(jobs)):
@@ -60,6 +65,8 @@ def run(args: argparse.Namespace) -> int:
         first = world.rank == 0
         if not first:
             logging.getLogger("lightx2v_xpu").setLevel(logging.WARNING)
+        if world.size > 1 or args.ring is not None:
+            check_split(outline(args.model), world, args.ring, args.tolerance)
         pipe = load(args, device=world.device, settings=list(jobs.values()))
         split_across_ranks(pipe, world, ring=args.ring)
         pipe.enable_xpu_sdp(tolerance=args.tolerance, backend=args.backend)

@@ -29,7 +29,7 @@ def upright_rgb(image: Image.Image) -> Image.Image:
 
 
 def read_prompts(path: str | Path) -> list[str]:
-    """One prompt from each line that is not blank."""
+    """One prompt from each line that is not blank, with every kind of space made a plain one."""
     try:
         if Path(path).stat().st_size > MAX_PROMPT_FILE_BYTES:
             raise UserError(f"{path} is over {MAX_PROMPT_FILE_BYTES // 2**20} MB, too large for a list of prompts.")
@@ -40,7 +40,7 @@ def read_prompts(path: str | Path) -> list[str]:
         raise UserError(f"{path} is not UTF-8 text. Save it again with the encoding UTF-8.") from None
     if "\0" in text:
         raise UserError(f"{path} is not UTF-8 text. Save it again with the encoding UTF-8.")
-    prompts = [line.strip() for line in text.split("\n") if line.strip()]
+    prompts = [" ".join(line.split()) for line in text.split("\n") if line.strip()]
     if not prompts:
         raise UserError(f"{path} holds no prompts.")
     return prompts

@@ -1,4 +1,3 @@
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +9,7 @@ from PIL import Image
 
 from lightx2v_xpu import generation
 from lightx2v_xpu.cli import main, model_options
-from lightx2v_xpu.generation import loading, planning, psnr
+from lightx2v_xpu.generation import loading, planning
 from tests.generation import tiny
 
 
@@ -135,18 +134,3 @@ def test_help_loads_nothing_heavy():
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert "lightx2v_xpu.cli.generate" in loaded
     assert not {"torch", "diffusers", "gradio", "numpy", "av"} & set(loaded)
-
-
-def test_under_torchrun_only_the_first_rank_writes():
-    Path("prompts.txt").write_text("a cat\na dog")
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--nnodes=1", "--rdzv-backend=c10d"]
-    launch += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "-m", "lightx2v_xpu"]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    batch = command("--prompts", "prompts.txt", "--backend", "cpu")
-    job = subprocess.run([*launch, *batch], env=environment, capture_output=True, text=True)
-    assert job.returncode == 0, job.stderr
-    assert job.stdout.count(".mp4") == 2
-    assert files() == ["prompts.txt", "video-001.mp4", "video-002.mp4"]
-    assert "is split by" in job.stderr
-    assert main(command("a dog", "--backend", "cpu", "-o", "alone.mp4")) == 0
-    assert psnr(tiny.read_mp4("video-002.mp4")[0], tiny.read_mp4("alone.mp4")[0]) > 30

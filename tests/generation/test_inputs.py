@@ -17,7 +17,7 @@ EXIF_ORIENTATION = 0x0112
     ("name", "mode"), [("a.png", "L"), ("a.png", "RGBA"), ("a.png", "P"), ("a.webp", "RGB"), ("a.tiff", "CMYK")]
 )
 def test_an_image_in_any_mode(tmp_path, name, mode):
-    (CLEAN.quantize() if mode == "P" else CLEAN.convert(mode)).save(tmp_path / name, lossless=True)
+    Image.fromarray(GREY).convert(mode).save(tmp_path / name, lossless=True)
     assert np.array_equal(read_image(tmp_path / name), CLEAN)
 
 
@@ -55,7 +55,9 @@ def test_an_unreadable_image(tmp_path):
     st.booleans(),
 )
 def test_prompts_as_people_save_them(tmp_path, encoding, newline, blanks, last_newline):
-    lines = [line for prompt in PROMPTS for line in (*blanks, prompt + "".join(blanks))]
+    lines = [
+        line for prompt in PROMPTS for line in (*blanks, prompt.replace(" ", "".join(blanks) or " ") + "".join(blanks))
+    ]
     (tmp_path / "a.txt").write_bytes((newline.join(lines) + newline * last_newline).encode(encoding))
     assert read_prompts(tmp_path / "a.txt") == PROMPTS
 

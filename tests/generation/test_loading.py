@@ -8,6 +8,8 @@ import gguf
 import numpy as np
 import pytest
 import torch
+from diffusers import WanPipeline
+from peft import LoraConfig, get_peft_model_state_dict
 from safetensors.torch import save_file
 
 from lightx2v_xpu.errors import UserError
@@ -73,6 +75,15 @@ def test_loras_add_up_by_their_weights(lora, stock):
         ("lora.safetensors", 0.5),
         ("lora.safetensors", 0.25),
     ]
+
+
+def test_a_lora_keeps_the_alpha_in_its_header(tmp_path, stock):
+    trained = tiny.load().transformer
+    trained.add_adapter(config := LoraConfig(r=4, lora_alpha=64, target_modules=["to_v"], init_lora_weights=False))
+    layers = get_peft_model_state_dict(trained)
+    WanPipeline.save_lora_weights(tmp_path, layers, transformer_lora_adapter_metadata=config.to_dict())
+    loaded = tiny.load(loras=[Lora(next(tmp_path.glob("*.safetensors")))]).transformer
+    assert error(loaded, trained) == 0 < error(stock, trained)
 
 
 @pytest.mark.parametrize(("target", "changed"), [(None, [1, 1]), ("transformer", [1, 0]), ("transformer_2", [0, 1])])
