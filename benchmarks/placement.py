@@ -1,6 +1,6 @@
 """Time the memory plans on full-size Wan pipelines with random weights, at 480x832 and 81 frames.
 
-    python benchmarks/placement.py [CASE ...] [--small] [--backend NAME]
+    python -m benchmarks.placement [CASE ...] [--small] [--backend NAME]
 
 Each case prints one line of JSON. A step is one transformer pass, without guidance; its time is the
 fastest after the first. `--small` runs the same code on toy sizes, on any device.
@@ -13,14 +13,15 @@ import json
 import statistics
 import threading
 import time
+import timeit
 import traceback
 
 import diffusers
 import psutil
-import random_wan
 import torch
 
 import lightx2v_xpu
+from benchmarks import random_wan
 from lightx2v_xpu.generation import Settings, devices, generate, offload, planning, weights
 from lightx2v_xpu.generation.devices import GB
 from lightx2v_xpu.generation.placement import placement_of
@@ -118,22 +119,24 @@ class Bench:
         quantised = to_int8(model)("blocks.0.ffn.net.2.weight", weight)
         exact = x[:1024].float() @ weight.float().T
         plain = torch.nn.functional.linear
-        compiled = torch.compile(lambda x, weight: plain(x, weight), backend="eager" if self.small else "inductor")
+        compiled = torch.compile(lambda x, weight: plain(x, weight))
         ways = {"bf16": (plain, weight), "int8": (plain, quantised), "int8_compiled": (compiled, quantised)}
         return {
             name: {
                 "error": float((linear(x, stored)[:1024] - exact).norm() / exact.norm()),
-                "ms": 1e3 * statistics.median(self.seconds(linear, x, stored) for _ in range(7)),
+                "ms": self.median_ms(functools.partial(linear, x, stored)),
                 "weight_mb": sum(each.nbytes for each in planning.stored(stored)) / 2**20,
             }
             for name, (linear, stored) in ways.items()
         }
 
-    def seconds(self, function, *arguments) -> float:
-        start = time.perf_counter()
-        function(*arguments)
-        torch.get_device_module(self.device).synchronize(self.device)
-        return time.perf_counter() - start
+    def median_ms(self, function) -> float:
+        def finish() -> None:
+            function()
+            torch.get_device_module(self.device).synchronize(self.device)
+
+        finish()
+        return 1e3 * statistics.median(timeit.repeat(finish, number=1, repeat=7))
 
 
 def to_int8(model: torch.nn.Module):

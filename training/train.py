@@ -33,7 +33,7 @@ TOKEN_FRAMES, TOKEN_PIXELS = 4, 16  # what one token covers
 TEXT_DIM = 64
 TEXT_TOKENS = 512  # WanPipeline pads every prompt to this with zeros, and does not mask them
 SHIFT = 6.0  # moves training and sampling towards high noise, where the layout is decided
-DEFAULTS = {"height": HEIGHT, "width": WIDTH, "num_frames": FRAMES, "num_inference_steps": 12, "guidance_scale": 1.0}
+DEFAULTS = {"height": HEIGHT, "width": WIDTH, "num_frames": FRAMES, "num_inference_steps": 8, "guidance_scale": 1.0}
 
 VAE_BATCHES = ((10, 9, 128), (8, 41, 64))  # clips, frames, pixels across the crop
 CLIPS_PER_BATCH = {9: 24, 25: 10, FRAMES: 4}  # by frames: about 27,000 tokens each

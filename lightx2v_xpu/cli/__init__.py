@@ -15,6 +15,8 @@ from lightx2v_xpu.errors import UserError
 
 COMMANDS = ("demo", "generate", "bench", "doctor", "ui")
 INTERRUPTED = 130
+# Wherever torchao is installed, diffusers imports it, and these then warn of things that no command here uses.
+NOISY_LOGGERS = ("torchao", "torch.utils._pytree", "diffusers.quantizers.torchao")
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -34,6 +36,8 @@ def build_parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
     logging.getLogger("lightx2v_xpu").setLevel(logging.INFO)
+    for name in NOISY_LOGGERS:
+        logging.getLogger(name).setLevel(logging.ERROR)
     logging.basicConfig(format="%(message)s")
     try:
         return int(args.run(args))

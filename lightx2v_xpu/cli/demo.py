@@ -27,6 +27,11 @@ def run(args: argparse.Namespace) -> int:
     output = args.output or (DEFAULT_OUTPUT if args.overwrite else generation.free_name(DEFAULT_OUTPUT))
     generation.check_output(output, args.overwrite)
     settings = generation.Settings(args.prompt, frames=args.frames, seed=args.seed)
+    from diffusers.utils import logging as diffusers_logging
+    from transformers.utils import logging as transformers_logging
+
+    diffusers_logging.disable_progress_bar()  # Loading takes no time worth showing.
+    transformers_logging.disable_progress_bar()
     pipe = generation.load_pipeline(assets.MODEL, args.device, settings=settings)
     comparison = generation.compare(
         pipe,

@@ -7,6 +7,19 @@ from lightx2v_xpu.cli.options import add_attention_options
 from lightx2v_xpu.errors import UserError
 
 PLANS = ("resident", "encoder-offload", "model-offload", "block-offload")
+AS_GIVEN = (
+    "model",
+    "device",
+    "transformer",
+    "shift",
+    "compile",
+    "int8",
+    "step_cache",
+    "plan",
+    "max_memory",
+    "tile_vae",
+)
+"""Options that `load_pipeline` takes under the same name."""
 LORA_TARGETS = {"lora": None, "lora_high_noise": "transformer", "lora_low_noise": "transformer_2"}
 
 
@@ -40,7 +53,7 @@ def add_model_options(parser: argparse.ArgumentParser, default: str | None, desc
     speed.add_argument("--compile", action="store_true", help="compile the transformer's blocks; slower to start")
     speed.add_argument("--int8", action="store_true", help="8-bit linear layers; best with --compile")
     speed.add_argument("--step-cache", type=float, metavar="T", help="skip steps that change little, such as 0.1")
-    speed.add_argument("--dtype", choices=("bfloat16", "float16", "float32"), help="default: the device's fastest")
+    speed.add_argument("--dtype", choices=("bfloat16", "float16", "float32"), help="default: bfloat16")
     speed.add_argument("--plan", choices=PLANS, help="where weights are kept (default: the fastest that fits)")
     speed.add_argument("--max-memory", type=float, metavar="GB", help="device memory to stay within")
     speed.add_argument("--tile-vae", action=argparse.BooleanOptionalAction, help="default: when memory requires it")
@@ -54,25 +67,12 @@ def load(args: argparse.Namespace, **overrides: Any) -> Any:
     from lightx2v_xpu.generation import Lora, load_pipeline
     from lightx2v_xpu.generation.devices import pick_device
 
-    names = (
-        "model",
-        "device",
-        "transformer",
-        "shift",
-        "compile",
-        "int8",
-        "step_cache",
-        "plan",
-        "max_memory",
-        "tile_vae",
-    )
-    loras = [Lora(*lora, target) for option, target in LORA_TARGETS.items() for lora in getattr(args, option)]
-    options, dtype = {name: getattr(args, name) for name in names} | overrides, args.dtype
+    loras = [Lora(file, weight, to) for option, to in LORA_TARGETS.items() for file, weight in getattr(args, option)]
+    options, dtype = {name: getattr(args, name) for name in AS_GIVEN} | overrides, args.dtype
     if args.backend not in (None, "torch"):
         device = pick_device(options["device"])
         if reason := backends.get(args.backend).missing(device):
             raise UserError(f"The {args.backend} back end cannot run on {device}: {reason}")
         if dtype == "float32":
             raise UserError(f"The {args.backend} back end is for bfloat16 and float16. Leave --dtype out.")
-        dtype = dtype or "bfloat16"  # Even on a CPU that is faster in fp32.
     return load_pipeline(**options, loras=loras, dtype=dtype and getattr(torch, dtype))

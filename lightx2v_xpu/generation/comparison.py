@@ -9,11 +9,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 import lightx2v_xpu
+from lightx2v_xpu.generation.decoding import replaced
 from lightx2v_xpu.generation.run import generate, progress_bar
 from lightx2v_xpu.generation.settings import Settings, resolve
 from lightx2v_xpu.generation.video import Video
+
+WARM_UP_LATENT_FRAMES = 3
+"""A causal VAE treats its first two differently from the rest."""
 
 
 class Comparison(NamedTuple):
@@ -58,15 +63,21 @@ def compare(
     """
     settings = resolve(pipe, settings)
 
-    def run(stage: str, accelerated: bool, steps: int | None, decode: bool = True) -> Video:
+    def run(stage: str, accelerated: bool, steps: int | None, **options: Any) -> Video:
         lightx2v_xpu.disable_xpu_sdp(pipe)
         if accelerated:
             lightx2v_xpu.enable_xpu_sdp(pipe, tolerance=tolerance, backend=backend)
-        with nullcontext(partial(on_step, stage)) if on_step else progress_bar(stage) as show:
-            return generate(pipe, replace(settings, steps=steps), show, rescue=rescue, decode=decode)
+        with nullcontext(partial(on_step, stage)) if on_step else progress_bar(stage, leave=False) as show:
+            return generate(pipe, replace(settings, steps=steps), show, **options)
 
     # Under a tolerance the first step is exact, so it takes a second to reach the other kernels.
-    # The sides share the VAE, so one decode warms it for both.
     run("Warming up, accelerated", True, 2 if tolerance else 1, decode=False)
-    run("Warming up, stock", False, 1)
-    return Comparison(run("Stock", False, settings.steps), run("Accelerated", True, settings.steps))
+    # The sides share the VAE, so a few frames warm it for both.
+    with replaced(pipe.vae, "decode", partial(_decode_start, pipe.vae.decode)):
+        run("Warming up, stock", False, 1, rescue=None)
+    stock = run("Stock", False, settings.steps, rescue=rescue)
+    return Comparison(stock, run("Accelerated", True, settings.steps, rescue=rescue))
+
+
+def _decode_start(decode: Callable[..., Any], latents: Tensor, *inputs: Any, **options: Any) -> Any:
+    return decode(latents[:, :, :WARM_UP_LATENT_FRAMES] if latents.ndim == 5 else latents, *inputs, **options)

@@ -13,7 +13,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from lightx2v_xpu.errors import UserError, is_out_of_memory
-from lightx2v_xpu.generation import devices, sources, weights
+from lightx2v_xpu.generation import cpu_layers, devices, sources, weights
 from lightx2v_xpu.generation.files import write_whole
 from lightx2v_xpu.generation.loading import outline
 from lightx2v_xpu.generation.video import Video, to_bytes
@@ -101,8 +101,10 @@ def decode_latents(
     if type(vae).__name__ != metadata["vae"]:
         raise UserError(f"These latents are from {metadata['model']}, whose VAE is not that of {model}.")
     with sources.loading(f"the VAE of {model}"):
-        dtype = weights.dtype_for(vae, dtype or devices.best_dtype(where))
+        dtype = weights.dtype_for(vae, dtype or weights.DEFAULT_DTYPE)
         vae = type(vae).from_pretrained(model, subfolder="vae", dtype=dtype).to(where)
+    if where.type == "cpu":
+        cpu_layers.tune(vae)
     with torch.no_grad(), guarded_decode(vae, None, metadata):
         decoded = vae.decode(*(each.to(where, dtype) for each in inputs), return_dict=False)[0]
     return Video(to_bytes(VideoProcessor().postprocess_video(decoded, "np")[0]), metadata)

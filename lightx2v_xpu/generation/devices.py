@@ -1,4 +1,4 @@
-"""Which device to use, in which dtype, and how much memory it has."""
+"""Which device to use, and how much memory it has."""
 
 import contextlib
 import gc
@@ -92,11 +92,6 @@ def is_integrated(device: torch.device) -> bool:
 
 def device_name(device: torch.device) -> str:
     return "cpu" if device.type == "cpu" else f"{device} ({torch.get_device_module(device).get_device_name(device)})"
-
-
-def best_dtype(device: torch.device) -> torch.dtype:
-    """bf16, unless this is a CPU that would have to emulate it. fp16 overflows in several of these models."""
-    return torch.float32 if device.type == "cpu" and not torch.cpu._is_avx512_bf16_supported() else torch.bfloat16
 
 
 def total_memory(device: torch.device) -> int:

@@ -50,7 +50,7 @@ def load_pipeline(
     """
     placement.check_options(plan, max_memory)
     device = devices.pick_device(device)
-    dtype = dtype or devices.best_dtype(device)
+    dtype = dtype or weights.DEFAULT_DTYPE
     model = str(Path(model).expanduser()) if str(model).startswith("~") else str(model)
 
     def adjust(pipe: Any) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from lightx2v_xpu.errors import UserError, is_out_of_memory
-from lightx2v_xpu.generation import devices, families, ipex, planning, weights
+from lightx2v_xpu.generation import cpu_layers, devices, families, ipex, planning, weights
 from lightx2v_xpu.generation.devices import GB
 from lightx2v_xpu.generation.planning import PLANS, Memory, Needs, Plan
 
@@ -114,7 +114,7 @@ def place(
 
     Args:
         device: By default an Intel GPU, else a CUDA one, else the CPU.
-        dtype: By default the 16-bit dtype that the transformer has, else the device's fastest.
+        dtype: By default the 16-bit dtype that the transformer has, else bfloat16.
         plan: One of "resident", "encoder-offload", "model-offload" and "block-offload".
         max_memory: Gigabytes of device memory to stay within.
         tile_vae: Decode in tiles always, or never. By default, when memory requires it.
@@ -133,8 +133,11 @@ def place(
         devices.cap_memory(device, limit)
 
     present = next(iter(families.denoisers(pipe).values())).dtype
-    weights.cast(pipe, dtype or (present if present.itemsize == 2 else devices.best_dtype(device)))
+    weights.cast(pipe, dtype or (present if present.itemsize == 2 else weights.DEFAULT_DTYPE))
     avoid_float64(pipe, device)
+    if device.type == "cpu":
+        for part in families.modules(pipe).values():
+            cpu_layers.tune(part)
     if compile:
         weights.compile_blocks(pipe)
 

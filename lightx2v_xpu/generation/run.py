@@ -68,8 +68,8 @@ def generate(
 
 
 @contextmanager
-def progress_bar(label: str) -> Iterator[OnStep]:
-    with tqdm(desc=label, unit="step") as bar:
+def progress_bar(label: str, leave: bool = True) -> Iterator[OnStep]:
+    with tqdm(desc=label, unit="step", leave=leave) as bar:
 
         def show(done: int, total: int) -> None:
             bar.update(done - bar.n) if done else bar.reset(total)

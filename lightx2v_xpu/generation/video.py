@@ -48,10 +48,10 @@ def _encode(video: Video, path: Path) -> None:
         container.metadata["comment"] = json.dumps({"format": METADATA_FORMAT, **video.metadata})
         rate = Fraction(video.metadata["fps"]).limit_denominator(1001)
         stream = container.add_stream("libx264", rate=rate, options=H264_OPTIONS)
-        stream.height, stream.width = video.frames.shape[1:3]
-        stream.pix_fmt = "yuv420p"
-        # Untagged, players guess the colour matrix from the size, and guess differently.
         codec = stream.codec_context
+        codec.height, codec.width = video.frames.shape[1:3]
+        codec.pix_fmt = "yuv420p"
+        # Untagged, players guess the colour matrix from the size, and guess differently.
         codec.colorspace = codec.color_primaries = codec.color_trc = int(Colorspace.ITU709)
         codec.color_range = ColorRange.MPEG
         for pixels in video.frames:

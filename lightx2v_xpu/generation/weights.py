@@ -12,6 +12,8 @@ from torch import nn
 from lightx2v_xpu.errors import UserError
 from lightx2v_xpu.generation import families, sources
 
+DEFAULT_DTYPE = torch.bfloat16
+"""fp16 overflows in several of these models."""
 FP32_MODELS = ("AutoencoderKLWan",)
 """Their authors run them in fp32, and they are small."""
 
@@ -81,14 +83,13 @@ def find_loras(pipe: Any, loras: Sequence[Lora]) -> list[Lora]:
 
 def add_loras(pipe: Any, loras: Sequence[Lora]) -> None:
     """Attach them unmerged, which suits quantised weights and rounds no small update away."""
-    from safetensors.torch import load_file
-
     for target, model in families.denoisers(pipe).items():
         mine = {f"lora_{number}": lora for number, lora in enumerate(loras) if lora.target in (None, target)}
         for name, lora in mine.items():
             expert = {"load_into_transformer_2": True} if target == "transformer_2" else {}
             with sources.loading(f"the LoRA {lora.source}"):
-                pipe.load_lora_weights(load_file(lora.source), adapter_name=name, **expert)
+                file = Path(lora.source)
+                pipe.load_lora_weights(str(file.parent), weight_name=file.name, adapter_name=name, **expert)
             if name not in getattr(model, "peft_config", {}):
                 raise UserError(f"The LoRA {lora.source} has no weights for this model.")
         if mine:

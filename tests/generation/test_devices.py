@@ -83,10 +83,3 @@ def test_device_memory(machine, monkeypatch, free, expected):
     monkeypatch.setattr(torch.xpu, "memory_reserved", lambda device: GB)
     monkeypatch.setattr(torch.xpu, "get_per_process_memory_fraction", lambda device: 1.0, raising=False)
     assert devices.device_memory(torch.device("xpu:0")) == expected * GB
-
-
-@pytest.mark.parametrize(("native", "dtype"), [(True, torch.bfloat16), (False, torch.float32)])
-def test_a_cpu_gets_bf16_only_if_it_has_the_instructions(monkeypatch, native, dtype):
-    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: native)
-    assert devices.best_dtype(torch.device("cpu")) == dtype
-    assert devices.best_dtype(torch.device("xpu")) == torch.bfloat16
