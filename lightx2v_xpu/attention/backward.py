@@ -14,7 +14,7 @@ def gradients(
     dtype = torch.promote_types(call.q.dtype, torch.float32)
     dq = call.q.new_zeros(call.q.shape)
     dk, dv = (x.new_zeros(x.shape, dtype=dtype) for x in (call.k, call.v))
-    d_mask = None if mask_shape is None else dk.new_zeros((1,) * (4 - len(mask_shape)) + mask_shape)
+    d_mask = None if mask_shape is None else dk.new_zeros(mask_shape)
     additive = call.mask is not None and call.mask.is_floating_point()
     group = call.q.shape[2] // call.k.shape[2]
 
@@ -36,10 +36,11 @@ def gradients(
             dk[:, :, tile.kv_heads] += per_kv_head(ds.mT @ (tile.of_queries(call.q, dtype) * call.scale))
             dq[:, tile.rows, tile.heads] = (ds @ tile.of_keys(call.k, dtype) * call.scale).transpose(1, 2)
             if d_mask is not None:
-                _, heads, rows, _ = d_mask.shape
-                part = d_mask[:, tile.heads if heads > 1 else slice(None), tile.rows if rows > 1 else slice(None)]
+                part = d_mask[(None,) * (4 - d_mask.ndim)]
+                _, heads, rows, _ = part.shape
+                part = part[:, tile.heads if heads > 1 else slice(None), tile.rows if rows > 1 else slice(None)]
                 part += ds.sum_to_size(part.shape)
     found = [dq, dk.to(call.k.dtype), dv.to(call.v.dtype)]
     if d_mask is not None and call.mask is not None:
-        found.append(d_mask.to(call.mask.dtype).view(mask_shape))
+        found.append(d_mask.to(call.mask.dtype))
     return found

@@ -10,6 +10,9 @@ from torch import Tensor
 
 from lightx2v_xpu.backends.contract import KEY_BLOCK, QUERY_BLOCK, BlockList, Call, count_blocks, unexpanded
 
+# A sort takes about twenty bytes for each entry.
+SORTED_AT_ONCE = 2**22
+
 
 class BlockMap(NamedTuple):
     """Bool tables that broadcast to [B, Hq, query blocks, key blocks]."""
@@ -39,7 +42,11 @@ def block_list(blocks: BlockMap, call: Call) -> BlockList:
     """The visited blocks of each row of the map: the whole ones first, each kind in ascending order."""
     batch, queries, heads, _ = call.q.shape
     kinds = torch.stack((blocks.whole & blocks.visited, blocks.visited), dim=-2)
-    index = kinds.sum(-2, dtype=torch.uint8).argsort(dim=-1, descending=True, stable=True).int()
+    ranks = kinds.sum(-2, dtype=torch.uint8)
+    index = torch.empty_like(ranks, dtype=torch.int32, memory_format=torch.contiguous_format)
+    rows = count_blocks(SORTED_AT_ONCE, ranks.shape[-1])
+    for part, into in zip(*(x.flatten(0, -2).split(rows) for x in (ranks, index)), strict=True):
+        into.copy_(part.argsort(dim=-1, descending=True, stable=True))
     shape = (batch, heads, count_blocks(queries, QUERY_BLOCK), -1)
     return BlockList(index.expand(shape), kinds.sum(-1, dtype=torch.int32).expand(shape))
 

@@ -32,7 +32,7 @@ class BlockList(NamedTuple):
     The tensors are int32, on the device of `q`. The last stride is 1 and the others may be 0.
     """
 
-    index: Tensor
+    index: Tensor  # type: ignore[assignment]  # It hides tuple.index.
     """[B, Hq, query blocks, longest list]. Block i is keys `i * KEY_BLOCK` onwards."""
     counts: Tensor
     """[B, Hq, query blocks, 2]: the number of whole blocks, then the total, which may be 0."""

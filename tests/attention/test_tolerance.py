@@ -129,13 +129,29 @@ def test_any_shape(device, queries, keys, dim, kv_heads):
     within(Budget(0.2), q[:, :queries], k[:, :keys, :kv_heads], v[:, :keys, :kv_heads])
 
 
-def test_the_audit_catches_a_forecast_that_is_wrong(device):
+def rosy_forecast(factor):
     def rosy(*arguments):
         honest = forecast.forecast(*arguments)
-        return honest._replace(error=honest.error * 1e-4)
+        return honest._replace(error=honest.error * factor)
 
-    with mock.patch.object(control, "forecast", rosy):
+    return mock.patch.object(control, "forecast", rosy)
+
+
+def test_the_audit_catches_a_forecast_that_is_wrong(device):
+    with rosy_forecast(1e-4):
         assert "failed its error check" in within(Budget(0.03, GRID), *video(device))[2].reason
+
+
+def test_a_failed_audit_adds_blocks_and_repeats_none(device):
+    inputs = video(device)
+    backend = backends.get(kernel(inputs[0]))
+    with rosy_forecast(0.1), mock.patch.object(backend, "run", wraps=backend.run) as run:
+        outcome = within(Budget(0.1, GRID), *inputs)[2]
+    lists = [call.blocks for (call,), _ in run.call_args_list if call.q.shape[1] == TOKENS]
+    assert len(lists) > 1
+    assert outcome.reason is None
+    visits = sum(blocks.counts[..., 1].sum().item() for blocks in lists)
+    assert visits / lists[0].index.numel() == pytest.approx(outcome.density, abs=0.05)
 
 
 @pytest.mark.parametrize("which", range(3))

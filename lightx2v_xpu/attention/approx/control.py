@@ -12,8 +12,8 @@ from lightx2v_xpu.attention.approx.audit import audit
 from lightx2v_xpu.attention.approx.forecast import forecast
 from lightx2v_xpu.attention.approx.packing import pack_call
 from lightx2v_xpu.attention.approx.parts import lse_of, select, without_idle_mask
-from lightx2v_xpu.attention.approx.plan import cheapest
-from lightx2v_xpu.attention.approx.sparse import attend_sparsely
+from lightx2v_xpu.attention.approx.plan import cheapest, tighter
+from lightx2v_xpu.attention.approx.sparse import attend_kept, complete
 from lightx2v_xpu.attention.approx.survey import survey
 from lightx2v_xpu.attention.site import Budget, Outcome
 from lightx2v_xpu.backends.contract import Call, Result
@@ -25,8 +25,9 @@ MIN_TOKENS = 4096
 MIN_FLOPS = {"cpu": 0, "xpu": 1e11, "cuda": 2e12}
 # A plan aims this far inside the budget, so that its audit, margin included, nearly always passes.
 AIM = 0.9
-# The slowest plan worth trying, relative to exact attention: at first, and after a failed audit.
-WORTH_TRYING = (0.92, 0.6)
+# The slowest plan worth starting on, relative to exact attention.
+WORTH_TRYING = 0.92
+ATTEMPTS = 3
 
 
 class Sample(NamedTuple):
@@ -96,15 +97,16 @@ def _video(name: str, call: Call, text: Result | None, budget: Budget) -> Sample
     found = survey(packing)
     expected = forecast(backend, packing, found, centred_text)
 
-    aim, reason = AIM * budget.tolerance, "nothing to gain within the tolerance"
-    for slowest in WORTH_TRYING:
-        plan = cheapest(expected, aim, int8)
-        if plan is None or plan.time > slowest:
-            break
-        estimate = attend_sparsely(backend, packing, found, plan, centred_text)
+    plan, done = cheapest(expected, AIM * budget.tolerance, int8), None
+    if plan is None or plan.time > WORTH_TRYING:
+        return Sample(None, Outcome(name, "nothing to gain within the tolerance"))
+    for _ in range(ATTEMPTS):
+        done = attend_kept(backend, packing, found, plan, done)
+        estimate = complete(packing, found, done, centred_text)
         error, bound = audit(backend, call, text, found, estimate, budget.tolerance)
         if bound <= budget.tolerance:
             return Sample(estimate.out, Outcome(name, None, plan.density, "int8" if plan.int8 else "16-bit", error))
         del estimate
-        aim, reason = aim * AIM * budget.tolerance / bound, "the approximation failed its error check"
-    return Sample(None, Outcome(name, reason))
+        if (plan := tighter(expected, plan.error * AIM * budget.tolerance / bound, plan)) is None:
+            break
+    return Sample(None, Outcome(name, "the approximation failed its error check"))

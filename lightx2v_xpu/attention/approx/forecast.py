@@ -17,26 +17,8 @@ from lightx2v_xpu.backends.contract import KEY_BLOCK, QUERY_BLOCK, Backend, Resu
 
 # The shares of its blocks that a head may skip, after a first level that skips none.
 SKIPPED = (
-    0.1,
-    0.2,
-    0.28,
-    0.36,
-    0.43,
-    0.5,
-    0.56,
-    0.62,
-    0.68,
-    0.73,
-    0.78,
-    0.82,
-    0.86,
-    0.89,
-    0.92,
-    0.94,
-    0.96,
-    0.975,
-    0.99,
-)
+    0.1, 0.2, 0.28, 0.36, 0.43, 0.5, 0.56, 0.62, 0.68, 0.73, 0.78, 0.82, 0.86, 0.89, 0.92, 0.94, 0.96, 0.975, 0.99,
+)  # fmt: skip
 QUANTILE_SAMPLE = 4096
 # Values are projected on this many random directions, which keeps the size of an error on average.
 SKETCH = 15
@@ -90,7 +72,7 @@ def forecast(backend: Backend, packing: Packing, found: Survey, text: Result | N
     with np.errstate(all="ignore"):
         row_sizes = np.square(sizes).sum(1)
         weight = np.square(video_share) / np.minimum(row_sizes, WEIGHT_CAP * np.median(row_sizes)).sum()
-        seen = np.einsum("hrl,rh->hl", np.square(errors), weight)
+        seen = (weight.T[:, None] @ np.square(errors))[:, 0]
         rare = mass * rare_key_error(mass, scores[:, None], packing.call.k.shape[1]) * (weight.sum(0) * values)[:, None]
         error = np.maximum.accumulate(np.maximum(seen, TAIL_FACTOR * rare), axis=1)
         tables = np.zeros((4, heads, 1 + len(SKIPPED)), dtype=np.float32)

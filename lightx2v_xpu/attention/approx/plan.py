@@ -16,25 +16,37 @@ PRICES = np.geomspace(1e-3, 1e3, 160)
 
 class Plan(NamedTuple):
     int8: bool
+    levels: np.ndarray
+    """[H]: each head's column in the forecast."""
     threshold: np.ndarray
     """[H]"""
     gain: np.ndarray
     """[H]"""
     density: float
+    error: float
+    """As forecast."""
     time: float
     """Relative to exact attention."""
 
 
 def cheapest(forecast: Forecast, error: float, int8: bool) -> Plan | None:
     """The fastest plan expected to stay within the relative `error`, if there is one."""
-    plans = [_plan(forecast, error**2 - ROUNDING, int8=False)]
-    if int8:
-        plans.append(_plan(forecast, error**2 - ROUNDING - forecast.int8_error, int8=True))
+    plans = [_plan(forecast, error, precision) for precision in {False, int8}]
     return min(filter(None, plans), key=lambda plan: plan.time, default=None)
 
 
-def _plan(forecast: Forecast, budget: float, int8: bool) -> Plan | None:
+def tighter(forecast: Forecast, error: float, plan: Plan) -> Plan | None:
+    """A plan for a lower `error` that builds on `plan`: the same precision, its blocks, and more."""
+    levels = np.minimum(np.arange(forecast.error.shape[1]), plan.levels[:, None])
+    tables = (np.take_along_axis(table, levels, axis=1) for table in forecast[:4])
+    found = _plan(Forecast(*tables, forecast.int8_error), error, plan.int8)
+    return found if found is not None and found.density > plan.density else None
+
+
+def _plan(forecast: Forecast, error: float, int8: bool) -> Plan | None:
     """At one price for all heads, no head can save a block more cheaply than another."""
+    floor = ROUNDING + (forecast.int8_error if int8 else 0)
+    budget = error**2 - floor
     if not (budget > 0 and np.isfinite(forecast.error).all()):
         return None
     heads = np.arange(len(forecast.error))
@@ -51,4 +63,5 @@ def _plan(forecast: Forecast, budget: float, int8: bool) -> Plan | None:
 
     density = 1 - float(forecast.skipped[heads, levels].sum())
     time = density * (INT8_TIME if int8 else 1)
-    return Plan(int8, forecast.threshold[heads, levels], forecast.gain[heads, levels], density, time)
+    expected = float(np.sqrt(floor + forecast.error[heads, levels].sum()))
+    return Plan(int8, levels, forecast.threshold[heads, levels], forecast.gain[heads, levels], density, expected, time)

@@ -16,6 +16,16 @@ from lightx2v_xpu.attention.masks import BlockMap, block_list
 from lightx2v_xpu.backends.contract import QUERY_BLOCK, Backend, Result, unexpanded
 
 
+class Kept(NamedTuple):
+    """Attention to the kept blocks alone, in the packed order."""
+
+    result: Result
+    skip: Tensor
+    """[H, query blocks, key blocks]"""
+    gain: Tensor
+    """[H]"""
+
+
 class Estimate(NamedTuple):
     """An approximate result in the caller's order."""
 
@@ -28,19 +38,23 @@ class Estimate(NamedTuple):
     """[Lq, H]: that share, times the square of the video's share of the row, which scales its squared error."""
 
 
-def attend_sparsely(backend: Backend, packing: Packing, found: Survey, plan: Plan, text: Result | None) -> Estimate:
+def attend_kept(backend: Backend, packing: Packing, found: Survey, plan: Plan, done: Kept | None) -> Kept:
+    """Run the kernel on the blocks that `plan` keeps, except those that an earlier plan has `done`."""
     call = packing.as_call(plan.int8)
     if call.mask is not None and call.mask.dtype == torch.float16:
         call = call._replace(mask=unexpanded(call.mask).float().expand(call.mask.shape))
     threshold, gain = torch.from_numpy(np.stack((plan.threshold, plan.gain))).to(call.q.device)
     skip = found.importance < threshold[:, None, None]
-    kept = backend.run(
-        call._replace(blocks=block_list(BlockMap(found.blocks.visited & ~skip, found.blocks.whole), call))
-    )
+    wanted = (found.blocks.visited if done is None else done.skip) > skip
+    result = backend.run(call._replace(blocks=block_list(BlockMap(wanted, found.blocks.whole), call)))
+    return Kept(result if done is None else merge(done.result, result), skip, gain)
 
+
+def complete(packing: Packing, found: Survey, kept: Kept, text: Result | None) -> Estimate:
+    result, skip, gain = kept
     values, log_mass = _stand_ins(found, skip)
     log_mass = found.spread.unflatten(1, (-1, QUERY_BLOCK)) + (log_mass + gain[:, None])[..., None]
-    out, lse, guessed, size = unpack(kept, values, log_mass.flatten(1), packing.order, packing.call.v.dtype)
+    out, lse, guessed, size = unpack(result, values, log_mass.flatten(1), packing.order, packing.call.v.dtype)
     if text is None:
         return Estimate(out, size, guessed, guessed)
     video = Result(out, lse[None])
