@@ -14,12 +14,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightx2v_xpu import sdp
+from lightx2v_xpu import assets, load_pipeline, sdp
 from lightx2v_xpu.attention.approx import control
 from lightx2v_xpu.attention.site import Grid
 from lightx2v_xpu.bench.hard_inputs import HARD_INPUTS
 from lightx2v_xpu.bench.workload import PROFILES, video_qkv
 from lightx2v_xpu.generation.devices import pick_device
+from tests.dinov2 import Capture, attention_inputs
 
 TOLERANCES = (0.02, 0.05, 0.10)
 GRIDS = {"cpu": ((7, 24, 40), (13, 20, 22)), "gpu": ((13, 30, 45), (17, 34, 40), (31, 24, 42), (7, 45, 80))}
@@ -48,13 +49,30 @@ def hard(device: torch.device, seeds: int) -> Iterator[Case]:
 
 
 def dinov2(device: torch.device, _seeds: int) -> Iterator[Case]:
-    from tests.dinov2 import attention_inputs
-
     for layer in attention_inputs(896, device):
         yield "DINOv2 at 896 pixels", tuple(x.bfloat16() for x in layer), None
 
 
-SOURCES = {source.__name__: source for source in (video, hard, dinov2)}
+def trained(device: torch.device, seeds: int) -> Iterator[Case]:
+    """Every self-attention of the bundled model, at every step of a generation."""
+    pipe = load_pipeline(assets.MODEL, device)
+    pipe.set_progress_bar_config(disable=True)
+    size = {"num_frames": 65, "height": 256, "width": 384}
+    strides = (pipe.vae_scale_factor_temporal, pipe.vae_scale_factor_spatial, pipe.vae_scale_factor_spatial)
+    frames, height, width = (
+        -(-n // (stride * patch))
+        for n, stride, patch in zip(size.values(), strides, pipe.transformer.config.patch_size, strict=True)
+    )
+    for seed, prompt in enumerate(assets.EXAMPLES[:seeds], FIRST_SEED):
+        rng = torch.Generator().manual_seed(seed)
+        with Capture() as capture:
+            pipe(prompt, **size, num_inference_steps=8, guidance_scale=1.0, generator=rng, output_type="latent")
+        for q, k, v in capture.calls:
+            if k.shape[1] == frames * height * width:
+                yield "the bundled model", (q, k, v), (frames, height, width)
+
+
+SOURCES = {source.__name__: source for source in (video, hard, dinov2, trained)}
 
 
 def main() -> int:

@@ -2,6 +2,7 @@
 
 import warnings
 from functools import partial
+from importlib.util import find_spec
 
 import torch
 import torch.nn.functional as F
@@ -43,6 +44,17 @@ def contenders(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> dict[str
         raise RuntimeError(f"none of PyTorch's SDPA kernels serves this call: {refusal}")
     limit = PLAINLY_SLOWER * min(times.values()) + SHORT_CALL
     return {name: rivals[name] for name, taken in times.items() if taken <= limit}
+
+
+def quantised_peers(q: Tensor, k: Tensor, v: Tensor) -> dict[str, Rival]:
+    """SageAttention, where it is installed, to set beside a tolerance."""
+    if not (q.is_cuda and q.shape[3] in (64, 96, 128) and find_spec("sageattention")):
+        return {}
+    from sageattention import sageattn
+
+    rival = Rival(partial(sageattn, q, k.clone(), v, tensor_layout="NHD"))  # It centres K in place.
+    rival.call()
+    return {"sage": rival}
 
 
 def _variants(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> dict[str, Rival]:

@@ -69,8 +69,9 @@ def measure_call(case: Case, settings: Settings) -> list[Row]:
     exact = Rival(partial(sdp, q, k, v, mask=mask, backend=backend))
     ours = Rival(partial(sdp, q, k, v, mask=mask, backend=backend, tolerance=case.tolerance, grid=grid))
     theirs = baseline.contenders(q, k, v, mask)
+    peers = baseline.quantised_peers(q, k, v) if case.tolerance and mask is None else {}
 
-    rivals = {"ours": ours, **theirs}
+    rivals = {"ours": ours, **theirs, **peers}
     if case.tolerance:
         exact.call()
         rivals["exact"] = exact
@@ -87,6 +88,8 @@ def measure_call(case: Case, settings: Settings) -> list[Row]:
     best.error = relative_error(stock[:, rows], expected)
     # An approximation's error is uneven, so every row counts; beside it, 16-bit rounding is small.
     subject.error = relative_error(out, exact.call()) if case.tolerance else relative_error(out[:, rows], expected)
+    for name, peer in peers.items():
+        figures[name].error = relative_error(peer.call(), exact.call())
     return [Row(case, subject, best, outcome._asdict(), list(figures.values()))]
 
 

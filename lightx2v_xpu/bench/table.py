@@ -30,7 +30,8 @@ def _notes(row: Row) -> list[str]:
         if other.name == "matmul" and other.tflops and row.subject.tflops:
             notes.append(f"{row.subject.tflops / other.tflops:.0%} of matmul's {_digits(other.tflops)}")
         else:
-            notes.append(f"{other.ms / row.subject.ms:.2f}x {other.name}")
+            error = "" if other.error is None else f" (error {other.error:.1e})"
+            notes.append(f"{other.ms / row.subject.ms:.2f}x {other.name}{error}")
     return [*notes, *filter(None, [served.get("reason")])]
 
 
