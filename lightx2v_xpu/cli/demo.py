@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from lightx2v_xpu import assets
-from lightx2v_xpu.cli.options import add_attention_options
+from lightx2v_xpu.cli.options import add_attention_options, check_backend
 
 DEFAULT_OUTPUT = Path("demo.mp4")
 
@@ -26,6 +26,7 @@ def run(args: argparse.Namespace) -> int:
 
     output = args.output or (DEFAULT_OUTPUT if args.overwrite else generation.free_name(DEFAULT_OUTPUT))
     generation.check_output(output, args.overwrite)
+    check_backend(args.backend, args.device)
     settings = generation.Settings(args.prompt, frames=args.frames, seed=args.seed)
     from diffusers.utils import logging as diffusers_logging
     from transformers.utils import logging as transformers_logging

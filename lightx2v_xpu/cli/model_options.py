@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from lightx2v_xpu.cli.options import add_attention_options
+from lightx2v_xpu.cli.options import add_attention_options, check_backend
 from lightx2v_xpu.errors import UserError
 
 PLANS = ("resident", "encoder-offload", "model-offload", "block-offload")
@@ -63,16 +63,11 @@ def load(args: argparse.Namespace, **overrides: Any) -> Any:
     """The pipeline that the options describe."""
     import torch
 
-    from lightx2v_xpu import backends
     from lightx2v_xpu.generation import Lora, load_pipeline
-    from lightx2v_xpu.generation.devices import pick_device
 
     loras = [Lora(file, weight, to) for option, to in LORA_TARGETS.items() for file, weight in getattr(args, option)]
-    options, dtype = {name: getattr(args, name) for name in AS_GIVEN} | overrides, args.dtype
-    if args.backend not in (None, "torch"):
-        device = pick_device(options["device"])
-        if reason := backends.get(args.backend).missing(device):
-            raise UserError(f"The {args.backend} back end cannot run on {device}: {reason}")
-        if dtype == "float32":
-            raise UserError(f"The {args.backend} back end is for bfloat16 and float16. Leave --dtype out.")
-    return load_pipeline(**options, loras=loras, dtype=dtype and getattr(torch, dtype))
+    options = {name: getattr(args, name) for name in AS_GIVEN} | overrides
+    check_backend(args.backend, options["device"])
+    if args.dtype == "float32" and args.backend not in (None, "torch"):
+        raise UserError(f"The {args.backend} back end is for bfloat16 and float16. Leave --dtype out.")
+    return load_pipeline(**options, loras=loras, dtype=args.dtype and getattr(torch, args.dtype))

@@ -1,6 +1,9 @@
 """Options that several subcommands share."""
 
 import argparse
+from typing import Any
+
+from lightx2v_xpu.errors import UserError
 
 
 def tolerance(text: str) -> float:
@@ -21,3 +24,13 @@ def add_attention_options(parser: argparse._ActionsContainer) -> None:
         default=0.0,
         help="relative error allowed in each attention call, such as 0.05 (default: 0, exact)",
     )
+
+
+def check_backend(name: str | None, device: Any) -> None:
+    """Refuse, before any weights are loaded, a kernel that cannot run on the device."""
+    from lightx2v_xpu import backends
+    from lightx2v_xpu.generation.devices import pick_device
+
+    device = pick_device(device)
+    if name and (reason := backends.get(name).missing(device)):
+        raise UserError(f"The {name} back end cannot run on {device}: {reason}")
