@@ -1,4 +1,5 @@
-// Flash attention on the XMX engines. backends/xe/variants.py defines LANES, HEAD_DIM, OUT_DIM, BF16 and INT8.
+// Flash attention on the XMX engines.
+// backends/xe/variants.py defines LANES, PAIRED, HEAD_DIM, OUT_DIM, BF16 and INT8.
 //
 // A work-group takes one block of 128 queries of one head. It fetches keys in steps of 32, and scores them
 // in tiles of 16. Scores are computed transposed, K times Q, so that each lane holds one query: its row of
@@ -104,6 +105,12 @@ INLINE bool raise_shift(Rows* rows, const float* s) {
   return true;
 }
 
+// Given a `zero` that the compiler cannot see through, the scores stay where the product left them until they are
+// read here. Otherwise it copies them out on the usual path, in case the careful one wants them.
+INLINE void unpack(float* s, const Scores* scores, int zero) {
+  UNROLL for (int i = 0; i < TILE_KEYS; i++) s[i] = scores->part[i / TILE_ROWS][i % TILE_ROWS + zero];
+}
+
 // exp2(s * factor + offset), rounded to 16 bits and paired up as dpas wants it.
 INLINE int8 weigh(const float* s, float factor, float offset) {
   int8 p;
@@ -115,11 +122,13 @@ INLINE int8 weigh(const float* s, float factor, float offset) {
 
 // Each path sets the weights of the run that starts at `run`, and returns their sum. It sums them as rounded,
 // since the output is made of those: here, by multiplying them with a row of ones.
-INLINE float usual_path(float* s, Rows* rows, const Stream* stream, Tile run) {
+INLINE float usual_path(Scores* scores, Rows* rows, const Stream* stream, Tile run) {
   float sum = 0, offset = fabs(rows->shift) <= MAX_SHIFT ? -rows->shift * M_LOG2E_F : NAN;
   recall_query(stream, rows->query, run);
   UNROLL for (int t = 0; t < RUN_TILES; t++) {
-    score(s, stream, later(run, t), rows->query);
+    *scores = score(stream, later(run, t), rows->query);
+    float s[TILE_KEYS];
+    unpack(s, scores, 0);
     int8 p = weigh(s, rows->factor * M_LOG2E_F, offset);
     sum = MAD_16(ROW_OF_ONES, p, sum);
     set_weights(&rows->weights, stream, later(run, t), p);
@@ -128,15 +137,17 @@ INLINE float usual_path(float* s, Rows* rows, const Stream* stream, Tile run) {
 }
 
 // Scores stay in natural units until the shift is off them: log2(e) would overflow a mask's lowest value.
-INLINE float careful_path(float* s, Rows* rows, const Stream* stream, Tile run, const Mask* mask, bool edge) {
+INLINE float careful_path(Scores scores, Rows* rows, const Stream* stream, Tile run, const Mask* mask, bool edge) {
   float sum = 0;
   int t = 0;
   NO_UNROLL do {
     Tile tile = later(run, t);
     if (!KEEPS_SCORES) {
       recall_query(stream, rows->query, run);
-      score(s, stream, tile, rows->query);
+      scores = score(stream, tile, rows->query);
     }
+    float s[TILE_KEYS];
+    unpack(s, &scores, KEEPS_SCORES ? unhoisted(0, tile.first) : 0);
     UNROLL for (int i = 0; i < TILE_KEYS; i++) s[i] *= rows->factor;
     if (edge) apply_mask(s, mask, tile);
     if (raise_shift(rows, s) && t > 0) {
@@ -154,13 +165,14 @@ INLINE float careful_path(float* s, Rows* rows, const Stream* stream, Tile run, 
 }
 
 INLINE void attend_run(Rows* rows, const Stream* stream, Tile run, const Mask* mask, bool edge) {
-  float s[TILE_KEYS], sum;
+  Scores scores;
+  float sum;
   bool careful = edge;
   if (!edge || KEEPS_SCORES) {
-    sum = usual_path(s, rows, stream, run);
+    sum = usual_path(&scores, rows, stream, run);
     careful |= must_branch(!(sum <= MAX_RUN_SUM));
   }
-  if (careful) sum = careful_path(s, rows, stream, run, mask, edge);
+  if (careful) sum = careful_path(scores, rows, stream, run, mask, edge);
   rows->sum += sum;
   accumulate(&rows->output, stream, run, rows->weights);
 }

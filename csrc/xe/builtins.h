@@ -7,6 +7,7 @@
 __attribute__((overloadable, const)) ushort intel_convert_bfloat16_as_ushort(float source);
 
 // cl_intel_subgroup_local_block_io
+BUILTIN uint4 intel_sub_group_block_read4(const local uint* p);
 BUILTIN uint8 intel_sub_group_block_read8(const local uint* p);
 BUILTIN void intel_sub_group_block_write8(local uint* p, uint8 data);
 BUILTIN ushort8 intel_sub_group_block_read_us8(const local ushort* p);
@@ -17,6 +18,9 @@ BUILTIN float8 intel_sub_group_f16_f16_matrix_mad_k16(short8 a, int8 b, float8 a
 BUILTIN int8 intel_sub_group_i8_i8_matrix_mad_k32(short8 a, int8 b, int8 acc);
 BUILTIN float intel_sub_group_bf16_bf16_matrix_mad_k16(short a, int8 b, float acc);
 BUILTIN float intel_sub_group_f16_f16_matrix_mad_k16(short a, int8 b, float acc);
+BUILTIN float8 intel_sub_group_bf16_bf16_matrix_mad_k16(int8 a, int8 b, float8 acc);
+BUILTIN float8 intel_sub_group_f16_f16_matrix_mad_k16(int8 a, int8 b, float8 acc);
+BUILTIN int8 intel_sub_group_i8_i8_matrix_mad_k32(int8 a, int8 b, int8 acc);
 BUILTIN float intel_sub_group_bf16_bf16_matrix_mad_k16(int a, int8 b, float acc);
 BUILTIN float intel_sub_group_f16_f16_matrix_mad_k16(int a, int8 b, float acc);
 

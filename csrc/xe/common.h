@@ -82,6 +82,7 @@ typedef float8 ScoreTile;
 #define SPLIT_MAD_QK SPLIT_MAD_16
 #endif
 
-INLINE void unpack_scores(float* s, const ScoreTile* tiles) {
-  UNROLL for (int i = 0; i < TILE_KEYS; i++) s[i] = tiles[i / TILE_ROWS][i % TILE_ROWS];
-}
+// K times Q for a tile of keys: in each lane, its query's product with each key.
+typedef struct {
+  ScoreTile part[TILE_KEYS / TILE_ROWS];
+} Scores;

@@ -1,9 +1,9 @@
 // The 16-lane family: Battlemage, Lunar Lake, Panther Lake and Data Center Max.
 //
 // 2D block loads bring K and V from the cache straight into dpas operands, in whole cache lines, and fill
-// what lies outside the matrix with zeros. No load can transpose 16-bit V, so the weights are
-// transposed instead, through local memory, and the output has a channel in
-// each lane. The work-group prefetches the next step, one strip to a sub-group.
+// what lies outside the matrix with zeros. No load can transpose 16-bit V, so the weights are transposed
+// instead, through local memory, and the output has a channel in each lane. The work-group prefetches the next
+// step, one strip to a sub-group.
 
 #define ROW_OF_ONES ((short)ONE)
 #define RUN_TILES 2     // the tallest block
@@ -55,16 +55,17 @@ INLINE void recall_query(const Stream* stream, int8* query, Tile tile) {
 }
 
 // Two int8 channels load, and multiply, in the place of one 16-bit channel.
-INLINE void score(float* s, const Stream* stream, Tile tile, const int8* query) {
-  ScoreTile scores[2];
-  scores[0] = scores[1] = 0;
+INLINE Scores score(const Stream* stream, Tile tile, const int8* query) {
+  Scores scores = {0};
   UNROLL for (int strip = 0; strip < K_STRIPS; strip++) {
     short8 k[4];  // two blocks of channels, of twice 8 keys each
     intel_sub_group_2d_block_read_16b_16r16x2c(SURFACE_OF(stream->k, stream->k.rows),
                                                (int2)(strip * STRIP_WORDS, tile.first), (private ushort*)k);
-    UNROLL for (int j = 0; j < 4; j++) scores[j % 2] = MAD_QK(k[j], query[2 * strip + j / 2], scores[j % 2]);
+    UNROLL for (int j = 0; j < 4; j++) {
+      scores.part[j % 2] = MAD_QK(k[j], query[2 * strip + j / 2], scores.part[j % 2]);
+    }
   }
-  unpack_scores(s, scores);
+  return scores;
 }
 
 INLINE void set_weights(Weights* weights, const Stream* stream, Tile tile, int8 p) {

@@ -1,65 +1,64 @@
 // The 8-lane family: Arc A-series and Arrow Lake-H.
 //
 // There are no 2D block loads, so the work-group stages K, and V transposed, in local memory, a step ahead.
-// The registers hold only 8 queries' output, so two sub-groups multiply as a pair (dpasw): each reads half
-// of a tile of K or V, which then serves 16 queries. The output has a query in each lane, as the scores do.
+// The output has a query in each lane, as the scores do, and the registers hold that of only 8 queries.
 //
-// A pair is two fused vector engines, and the compiler unfuses them if it sees a dpas under any condition
-// that may differ between sub-groups or work-groups. So every sub-group makes every product, even with no query
-// or key to multiply, and the loop's bounds come from local memory.
+// PAIRED is for Arc A-series. There two sub-groups multiply as a pair (dpasw): each reads half of a tile of K or
+// V, which then serves 16 queries. A pair is two fused vector engines, and the compiler unfuses them if it sees a
+// dpas under any condition that may differ between sub-groups or work-groups. So every sub-group makes every
+// product, even with no query or key to multiply, and the loop's bounds come from local memory.
 
 #define ROW_OF_ONES (ONE << 16 | ONE)
 #define RUN_TILES 1
 #define HALF_ROWS (TILE_ROWS / 2)
 #define K_LOADS ((QK_TILES + 3) / 4)
-#define BATCH 8  // tiles of V read together: DG2 pays one idle dpas for each burst of them
 
 typedef struct {
-  uint word[HALF_ROWS][LANES];
-} HalfTile;
+  uint word[TILE_ROWS][LANES];
+} StagedTile;
 
-// The first or the second half of each dpas operand for 16 keys.
+// The dpas operands for 16 keys.
 typedef struct {
-  HalfTile k[QK_TILES][2], v[OUT_TILES];
-} Halves;
+  StagedTile k[QK_TILES][2], v[OUT_TILES];
+} Staged;
 
 typedef struct {
-  Halves staged[2][STEP / TILE_KEYS][2];  // even or odd step, place in the step, first or second half
+  Staged staged[2][STEP / TILE_KEYS];  // even or odd step, place in the step
 } Shared;
 
 typedef struct {
   local Shared* shared;
   Matrix k, v;
-  bool second;  // which halves this sub-group supplies
+  int first_row;  // of what this sub-group reads of a tile
 } Stream;
 
 typedef int8 Weights;
 
-// Two neighbouring halves.
-INLINE int8 read_halves(const local HalfTile* tiles) { return as_int8(intel_sub_group_block_read8(tiles->word[0])); }
-
-// MULTIPLY adds two tiles times `b` to sums[0] and sums[1]. `own` is this sub-group's halves of them.
-#ifdef TWIN
-// Sub-groups on a CPU do not run in step, so each is the first of its pair, and reads the second halves too.
-INLINE bool is_second(void) { return false; }
-INLINE bool has_work(int queries, Tile tile) { return SUB_GROUP * LANES < queries; }
-#define MULTIPLY(kind, sums, own, second_halves, b)                                     \
-  (sums)[0] = MAD_##kind((int8)((own).lo, read_halves(second_halves).lo), b, (sums)[0]); \
-  (sums)[1] = MAD_##kind((int8)((own).hi, read_halves(second_halves).hi), b, (sums)[1])
-#else
+#if PAIRED
+typedef int4 Operand;
+#define READ_OPERAND(rows) as_int4(intel_sub_group_block_read4(rows))
+#define MULTIPLY_QK SPLIT_MAD_QK
+#define MULTIPLY_16 SPLIT_MAD_16
 // The specification does not say which sub-groups pair up, so a product of their numbers asks the hardware.
-INLINE bool is_second(void) {
+INLINE int first_row(void) {
   int8 rows = intel_sub_group_i8_i8_split_matrix_mad_k32((int4)SUB_GROUP, (int8)(1, 0, 0, 0, 0, 0, 0, 0), (int8)0);
-  return sub_group_broadcast(rows.s0, 0) != SUB_GROUP;
+  return sub_group_broadcast(rows.s0, 0) == SUB_GROUP ? 0 : HALF_ROWS;
 }
-INLINE bool has_work(int queries, Tile tile) { return true; }
-#define MULTIPLY(kind, sums, own, second_halves, b)     \
-  (sums)[0] = SPLIT_MAD_##kind((own).lo, b, (sums)[0]); \
-  (sums)[1] = SPLIT_MAD_##kind((own).hi, b, (sums)[1])
+#else
+typedef int8 Operand;
+#define READ_OPERAND(rows) as_int8(intel_sub_group_block_read8(rows))
+#define MULTIPLY_QK MAD_QK
+#define MULTIPLY_16 MAD_16
+INLINE int first_row(void) { return 0; }
 #endif
 
-INLINE Stream open_stream(local Shared* shared, Matrix k, Matrix v) { return (Stream){shared, k, v, is_second()}; }
+// How many operands are read ahead of their products: as many as the spare 16 and 32 registers hold.
+#define K_BATCH (16 * sizeof(int) / sizeof(Operand))
+#define V_BATCH (32 * sizeof(int) / sizeof(Operand))
 
+INLINE Stream open_stream(local Shared* shared, Matrix k, Matrix v) { return (Stream){shared, k, v, first_row()}; }
+
+INLINE bool has_work(int queries, Tile tile) { return PAIRED || SUB_GROUP * LANES < queries; }
 INLINE bool must_branch(bool needed) { return needed; }
 INLINE void park_query(const Stream* stream, const int8* query) {}
 INLINE void recall_query(const Stream* stream, int8* query, Tile tile) {}
@@ -76,53 +75,50 @@ INLINE uint8 load_row(Matrix matrix, int first, int end, int row, int d) {
 // interleaves two keys, which makes each channel a row.
 INLINE void fetch(const Stream* stream, int first, int end, int step) {
   uint lane = unhoisted(LANE, first), place = SUB_GROUP % 2u, part = SUB_GROUP / 2u;
-  uint quad = part % 4, row = lane / 2, d = (part / 4 * 2 + lane % 2) % QK_TILES, c = 2 * part % OUT_TILES;
-  local Halves* staged = stream->shared->staged[step & 1][place];
+  uint key = part % 4 * 4 + lane / 2, d = (part / 4 * 2 + lane % 2) % QK_TILES, c = 2 * part % OUT_TILES;
+  local Staged* staged = &stream->shared->staged[step & 1][place];
   bool empty = first >= end;
   if (empty) first = 0, end = 1;
 
   uint8 k[K_LOADS], v[2];
-  UNROLL for (int i = 0; i < K_LOADS; i++) {
-    k[i] = load_row(stream->k, first, end, place * TILE_KEYS + quad * HALF_ROWS + row, d + 4 * i);
-  }
+  UNROLL for (int i = 0; i < K_LOADS; i++) k[i] = load_row(stream->k, first, end, place * TILE_KEYS + key, d + 4 * i);
   barrier(CLK_LOCAL_MEM_FENCE);  // the last step is staged, and the one before it is done with
   UNROLL for (int i = 0; i < 2; i++) v[i] = load_row(stream->v, first, end, place * TILE_KEYS + 2 * lane + i, c / 2);
-  UNROLL for (int i = 0; i < K_LOADS; i++) *(local uint8*)staged[quad % 2].k[d + 4 * i][quad / 2].word[row] = k[i];
-  UNROLL for (int second = 0; second < 2; second++) {
-    uint8 halves;
-    UNROLL for (int j = 0; j < 8; j++) {
-      int channel = j / HALF_ROWS * TILE_ROWS + second * HALF_ROWS + j % HALF_ROWS;
-      halves[j] = as_uint((ushort2)(as_ushort16(v[0])[channel], as_ushort16(v[1])[channel]));
+  UNROLL for (int i = 0; i < K_LOADS; i++) ((local uint8*)staged->k[d + 4 * i])[key] = k[i];
+  UNROLL for (int t = 0; t < 2; t++) {
+    uint8 rows;
+    UNROLL for (int j = 0; j < TILE_ROWS; j++) {
+      rows[j] = as_uint((ushort2)(as_ushort16(v[0])[t * TILE_ROWS + j], as_ushort16(v[1])[t * TILE_ROWS + j]));
     }
-    intel_sub_group_block_write8(staged[second].v[c].word[0], halves);
+    intel_sub_group_block_write8(staged->v[c + t].word[0], rows);
   }
-  if (empty) UNROLL for (int second = 0; second < 2; second++) intel_sub_group_block_write8(staged[second].v[c].word[0], 0);
+  if (empty) UNROLL for (int t = 0; t < 2; t++) intel_sub_group_block_write8(staged->v[c + t].word[0], 0);
 }
 
-INLINE const local Halves* own_halves(const Stream* stream, Tile tile) {
-  return &stream->shared->staged[tile.step & 1][tile.place][stream->second];
+INLINE void read_batch(Operand* batch, const Stream* stream, const local StagedTile* tiles, const int count) {
+  UNROLL for (int i = 0; i < count; i++) batch[i] = READ_OPERAND(tiles[i].word[stream->first_row]);
 }
 
-INLINE void score(float* s, const Stream* stream, Tile tile, const int8* query) {
-  const local Halves* halves = own_halves(stream, tile);
-  ScoreTile scores[2];
-  scores[0] = scores[1] = 0;
-  UNROLL for (int d = 0; d < QK_TILES; d++) {
-    int8 k = read_halves(halves->k[d]);
-    MULTIPLY(QK, scores, k, halves[1].k[d], query[d]);
+INLINE Scores score(const Stream* stream, Tile tile, const int8* query) {
+  const local StagedTile* tiles = stream->shared->staged[tile.step & 1][tile.place].k[0];
+  Scores scores = {0};
+  UNROLL for (int first = 0; first < 2 * QK_TILES; first += K_BATCH) {
+    Operand k[K_BATCH];
+    read_batch(k, stream, tiles + first, K_BATCH);
+    UNROLL for (int i = 0; i < K_BATCH; i++) {
+      scores.part[i % 2] = MULTIPLY_QK(k[i], query[(first + i) / 2], scores.part[i % 2]);
+    }
   }
-  unpack_scores(s, scores);
+  return scores;
 }
 
 // Output tile c holds channels 8c onwards.
 INLINE void accumulate(Output* output, const Stream* stream, Tile run, Weights p) {
-  const local Halves* halves = own_halves(stream, run);
-  UNROLL for (int first = 0; first < OUT_TILES; first += BATCH) {
-    int8 v[BATCH / 2];
-    UNROLL for (int i = 0; i < BATCH / 2; i++) v[i] = read_halves(&halves->v[first + 2 * i]);
-    UNROLL for (int i = 0, c = first; i < BATCH / 2; i++, c += 2) {
-      MULTIPLY(16, output->tile + c, v[i], &halves[1].v[c], p);
-    }
+  const local StagedTile* tiles = stream->shared->staged[run.step & 1][run.place].v;
+  UNROLL for (int first = 0; first < OUT_TILES; first += V_BATCH) {
+    Operand v[V_BATCH];
+    read_batch(v, stream, tiles + first, V_BATCH);
+    UNROLL for (int i = 0; i < V_BATCH; i++) output->tile[first + i] = MULTIPLY_16(v[i], p, output->tile[first + i]);
   }
 }
 

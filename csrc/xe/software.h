@@ -52,7 +52,7 @@ MAD(i8, 32, int)
 
 // ---- cl_intel_subgroup_split_matrix_multiply_accumulate ----
 
-#if LANES == 8 && !defined(TWIN)
+#if PAIRED
 #define MAX_WORK_ITEMS 65536
 global int4 halves[MAX_WORK_ITEMS];
 

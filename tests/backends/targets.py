@@ -58,7 +58,7 @@ class Target(NamedTuple):
 
 def _variants():
     yield from ((f"cpu-{isa}", cpu.CpuBackend(isa), CPU) for isa in cpu.ISAS)
-    yield from ((f"xe-{family}-twin", xe.XeBackend(family), CPU) for family in xe.FAMILIES)
+    yield from ((f"xe-{family.name}-twin", xe.XeBackend(family), CPU) for family in xe.FAMILIES)
     for name in ("xe", "triton", "torch") if GPU else ("triton", "torch"):
         yield f"{name}-{(GPU or CPU).type}", backends.get(name), GPU or CPU
 

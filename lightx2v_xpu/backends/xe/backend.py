@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lightx2v_xpu.backends.contract import (
+    KEY_BLOCK,
     QUERY_BLOCK,
     Backend,
     Call,
@@ -18,7 +19,7 @@ from lightx2v_xpu.backends.contract import (
 from lightx2v_xpu.backends.xe import gpu, twin
 from lightx2v_xpu.backends.xe.engine import Engine
 from lightx2v_xpu.backends.xe.launcher import Arguments
-from lightx2v_xpu.backends.xe.variants import FAMILIES, FAMILY_BY_NAME, SIMD16, Family, variant_for
+from lightx2v_xpu.backends.xe.variants import SIMD16, Family, variant_for
 
 # The most rows, and bytes from row to row, that a 2D block operation takes.
 MAX_EXTENT = 2**24
@@ -28,18 +29,16 @@ _starting = threading.Lock()
 
 
 class XeBackend(Backend):
-    """`family` selects the twin's kernel on CPU tensors. A GPU runs that of its own family."""
+    """A GPU runs the kernel of its own family, and CPU tensors run the twin of `twin_family`."""
 
     name = "xe"
 
-    def __init__(self, family: str | None = None) -> None:
-        if family not in (None, *FAMILIES):
-            raise ValueError(f"family must be None or one of {', '.join(FAMILIES)}; got {family!r}")
-        self._family = FAMILY_BY_NAME[family] if family else None
+    def __init__(self, twin_family: Family = SIMD16) -> None:
+        self._twin_family = twin_family
 
     def missing(self, device: torch.device) -> str | None:
         if device.type == "xpu":
-            return gpu.missing(device, self._family)
+            return gpu.missing(device)
         return twin.missing() if device.type == "cpu" else f"xe runs on Intel GPUs, not on {device.type}"
 
     def takes_int8(self, device: torch.device) -> bool:
@@ -64,14 +63,19 @@ class XeBackend(Backend):
 
         variant = variant_for(family, v.dtype, call.scales is not None, head_dim)
         groups = batch * heads * count_blocks(queries, QUERY_BLOCK) * count_blocks(v.shape[3], variant.out_dim)
-        flop_per_group = 2 * QUERY_BLOCK * keys * (variant.head_dim + variant.out_dim)
-        with _starting:
-            engine = _engine(device)
-        engine.run(variant, groups, flop_per_group, arguments(call, out, lse))
+        key_blocks = count_blocks(keys, KEY_BLOCK) if call.blocks is None else max(call.blocks.index.shape[3], 1)
+        flop_per_group = 2 * QUERY_BLOCK * KEY_BLOCK * key_blocks * (variant.head_dim + variant.out_dim)
+        self.engine(device).run(variant, groups, flop_per_group, arguments(call, out, lse))
         return Result(out[..., :head_dim].contiguous(), lse)
 
+    def engine(self, device: torch.device) -> Engine:
+        with _starting:
+            return _engine(device)
+
     def _family_on(self, device: torch.device) -> Family:
-        return (gpu.family_of(device) if device.type == "xpu" else self._family) or SIMD16
+        family = gpu.family_of(device) if device.type == "xpu" else self._twin_family
+        assert family is not None, "`missing` comes first"
+        return family
 
 
 @cache

@@ -6,15 +6,18 @@ import torch
 
 from lightx2v_xpu.backends.xe import launcher
 from lightx2v_xpu.backends.xe.engine import Engine
-from lightx2v_xpu.backends.xe.variants import SIMD8, SIMD16, Family, Variant
+from lightx2v_xpu.backends.xe.variants import SIMD8, SIMD8_PAIRED, SIMD16, Family, Variant
 
 DRIVER_OPTIONS = "-ze-opt-large-register-file -ze-opt-greater-than-4GB-buffer-required"
 
 # torch's capability flags are False wherever Intel's offline compiler is not installed, so the known devices
 # go by their IP version.
 KNOWN_FAMILIES = {
-    **dict.fromkeys([(12, 55), (12, 56), (12, 57), (12, 74)], SIMD8),  # Arc A-series, Arrow Lake-H
-    **dict.fromkeys([(12, 60), (20, 1), (20, 2), (20, 4), (30, 0), (30, 1)], SIMD16),  # Max, B-series, Lunar, Panther
+    **dict.fromkeys([(12, 55), (12, 56), (12, 57)], SIMD8_PAIRED),  # Arc A-series
+    (12, 74): SIMD8,  # Arrow Lake-H
+    (12, 60): SIMD16,  # Data Center Max
+    **dict.fromkeys([(20, 1), (20, 2), (20, 4)], SIMD16),  # Arc B-series, Lunar Lake
+    **dict.fromkeys([(30, 0), (30, 1), (30, 3)], SIMD16),  # Panther Lake, Wildcat Lake
 }
 
 
@@ -31,14 +34,11 @@ def family_of(device: torch.device) -> Family | None:
     return SIMD16 if properties.has_subgroup_2d_block_io else None
 
 
-def missing(device: torch.device, wanted: Family | None) -> str | None:
+def missing(device: torch.device) -> str | None:
     if not torch.xpu.is_available():
         return "this torch sees no Intel GPU: install its XPU build, and Intel's graphics driver"
-    family = family_of(device)
-    if family is None:
+    if family_of(device) is None:
         return f"{torch.xpu.get_device_name(device)} has no XMX engines"
-    if wanted not in (None, family):
-        return f"{torch.xpu.get_device_name(device)} runs only the {family.name} kernel"
     return launcher.missing()
 
 

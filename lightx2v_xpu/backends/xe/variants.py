@@ -17,12 +17,14 @@ class Family(NamedTuple):
     lanes: int
     alignment: int
     """Rows of Q, K, V and the output start on this many bytes, and fill whole multiples of it."""
+    paired: bool = False
+    """Two sub-groups share each operand, as only Arc A-series can. The twin has no such build."""
 
 
 SIMD16 = Family("simd16", lanes=16, alignment=64)
 SIMD8 = Family("simd8", lanes=8, alignment=32)
-FAMILY_BY_NAME = {family.name: family for family in (SIMD16, SIMD8)}
-FAMILIES = tuple(FAMILY_BY_NAME)
+FAMILIES = (SIMD16, SIMD8)
+SIMD8_PAIRED = SIMD8._replace(name="simd8-paired", paired=True)
 
 HEAD_DIMS = (64, 128, 256)
 
@@ -49,6 +51,7 @@ class Variant(NamedTuple):
         """What an OpenCL C compiler needs to build it."""
         macros = {
             "LANES": self.family.lanes,
+            "PAIRED": int(self.family.paired),
             "HEAD_DIM": self.head_dim,
             "OUT_DIM": self.out_dim,
             "BF16": int(self.dtype == torch.bfloat16),
@@ -61,7 +64,7 @@ class Variant(NamedTuple):
         return SOURCES / "spirv" / f"{self.name}.spv"
 
 
-VARIANTS = tuple(Variant(*choice) for choice in product(FAMILY_BY_NAME.values(), DTYPES, (False, True), HEAD_DIMS))
+VARIANTS = tuple(Variant(*choice) for choice in product((*FAMILIES, SIMD8_PAIRED), DTYPES, (False, True), HEAD_DIMS))
 
 
 def variant_for(family: Family, dtype: torch.dtype, int8: bool, head_dim: int) -> Variant:
