@@ -19,6 +19,15 @@ INTERRUPTED = 130
 NOISY_LOGGERS = ("torchao", "torch.utils._pytree", "diffusers.quantizers.torchao")
 
 
+class AboveTheBars(logging.Handler):
+    """Writes to standard error without breaking a progress bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm
+
+        tqdm.write(self.format(record), sys.stderr)
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="lightx2v-xpu", description="Fast attention for diffusers video pipelines on Intel GPUs."
@@ -35,10 +44,11 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
-    logging.getLogger("lightx2v_xpu").setLevel(logging.INFO)
+    log = logging.getLogger("lightx2v_xpu")
+    log.setLevel(logging.INFO)
+    log.handlers = [AboveTheBars()]
     for name in NOISY_LOGGERS:
         logging.getLogger(name).setLevel(logging.ERROR)
-    logging.basicConfig(format="%(message)s")
     try:
         return int(args.run(args))
     except UserError as error:

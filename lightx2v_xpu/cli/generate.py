@@ -104,6 +104,8 @@ def _outputs(args: argparse.Namespace, count: int) -> list[Path]:
     if not args.prompts:
         return [output]
     outputs = [output.with_stem(f"{output.stem}-{number:03}") for number in range(1, count + 1)]
+    if not (args.overwrite or args.resume) and (taken := next(filter(Path.exists, outputs), None)):
+        raise UserError(f"{taken} exists. Pass --resume to continue that batch, --overwrite, or another --output.")
     for each in outputs:
-        check_output(each, args.overwrite or args.resume)
+        check_output(each, overwrite=True)
     return outputs

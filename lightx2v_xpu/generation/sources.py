@@ -29,7 +29,7 @@ def loading(what: str) -> Iterator[None]:
 
 def model_file(model: str, name: str) -> Path:
     """One file of a model, which is a folder or a name on the Hub."""
-    from huggingface_hub import errors, hf_hub_download
+    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
 
     if Path(model).is_dir():
         if not (path := Path(model, name)).is_file():
@@ -40,19 +40,19 @@ def model_file(model: str, name: str) -> Path:
     if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", model, re.ASCII):
         raise UserError(f"There is no folder {model}, and it is not a Hub name such as owner/model.")
     try:
+        if not try_to_load_from_cache(model, name):
+            get_hf_file_metadata(hf_hub_url(model, name))  # Fails at once, where a download retries for 20 seconds.
         return Path(hf_hub_download(model, name))
     except errors.GatedRepoError:
         raise UserError(f"{model} is gated. Accept its licence on the Hub, then run `hf auth login`.") from None
     except errors.RepositoryNotFoundError:
         raise UserError(f"There is no folder {model}, and no public model of that name on the Hub.") from None
-    except errors.LocalEntryNotFoundError:
-        raise UserError(
-            f"There is no folder {model}, and the Hub cannot be reached to download it. Check the connection."
-        ) from None
-    except errors.EntryNotFoundError:
+    except errors.RemoteEntryNotFoundError:
         raise UserError(f"{model} has no {name}. A pipeline must be in diffusers' format.") from None
-    except (OSError, ValueError) as error:
-        raise UserError(f"Cannot download {model}: {first_line(error)}") from None
+    except Exception as error:  # Their classes depend on the HTTP library that this version of the client uses.
+        raise UserError(
+            f"There is no folder {model}, and it cannot be downloaded from the Hub: {first_line(error)}"
+        ) from None
 
 
 def weights_file(source: str | Path) -> Path:

@@ -226,7 +226,7 @@ def use_hub(monkeypatch, tmp_path):
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.setattr(_http.time, "sleep", lambda seconds: None)
+        monkeypatch.delattr(_http, "time")  # No waiting for retries.
 
     return use
 
@@ -235,7 +235,7 @@ def test_an_unreachable_hub(use_hub):
     with socket.socket() as silent:
         silent.bind(("127.0.0.1", 0))
         use_hub(silent.getsockname()[1])
-        with pytest.raises(UserError, match="cannot be reached"):
+        with pytest.raises(UserError, match=r"cannot be downloaded from the Hub.*refused"):
             load_pipeline("owner/model", "cpu")
 
 
