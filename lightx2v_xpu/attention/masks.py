@@ -41,14 +41,16 @@ def block_map(call: Call) -> BlockMap:
 def block_list(blocks: BlockMap, call: Call) -> BlockList:
     """The visited blocks of each row of the map: the whole ones first, each kind in ascending order."""
     batch, queries, heads, _ = call.q.shape
-    kinds = torch.stack((blocks.whole & blocks.visited, blocks.visited), dim=-2)
-    ranks = kinds.sum(-2, dtype=torch.uint8)
-    index = torch.empty_like(ranks, dtype=torch.int32, memory_format=torch.contiguous_format)
+    ranks = (~blocks.whole).view(torch.uint8).where(blocks.visited, 2).contiguous()
+    index, counts = (ranks.new_empty(*ranks.shape[:-1], n, dtype=torch.int32) for n in (ranks.shape[-1], 2))
     rows = count_blocks(SORTED_AT_ONCE, ranks.shape[-1])
-    for part, into in zip(*(x.flatten(0, -2).split(rows) for x in (ranks, index)), strict=True):
-        into.copy_(part.argsort(dim=-1, descending=True, stable=True))
+    for part, places, ends in zip(*(x.flatten(0, -2).split(rows) for x in (ranks, index, counts)), strict=True):
+        ranked, order = part.sort(stable=True)
+        places.copy_(order)
+        kinds = torch.arange(2, dtype=torch.uint8, device=part.device).repeat(len(part), 1)
+        torch.searchsorted(ranked, kinds, right=True, out_int32=True, out=ends)
     shape = (batch, heads, count_blocks(queries, QUERY_BLOCK), -1)
-    return BlockList(index.expand(shape), kinds.sum(-1, dtype=torch.int32).expand(shape))
+    return BlockList(index.expand(shape), counts.expand(shape))
 
 
 def _by_query_block(mask: Tensor) -> tuple[Tensor, Tensor]:

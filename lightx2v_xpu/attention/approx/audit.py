@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightx2v_xpu.attention.approx.parts import merge, result_rows, rows_of, to_host
+from lightx2v_xpu.attention.approx.parts import merge, result_rows, rows_of
 from lightx2v_xpu.attention.approx.probe import attend_rows, scattered
 from lightx2v_xpu.attention.approx.sparse import Estimate
 from lightx2v_xpu.attention.approx.survey import Survey
@@ -42,21 +42,20 @@ def audit(backend: Backend, call: Call, text: Result | None, found: Survey, esti
     risks = torch.stack((size, exposure * guessed, exposure))
     totals = risks.sum(1)
     tickets = _tickets(risks[:2], totals[:2])
+    size_of_all, (squares, mass) = totals[0].sum(), totals[1:]
+    rates = rare_key_error(squares / mass.clamp(min=1e-30), found.score_variance, call.k.shape[1])
+    rare = (mass * found.value_variance * rates).sum() / size_of_all
     for one_in, least in zip(ONE_IN, MIN_ROWS, strict=True):
         rows, stands_for = _draw(tickets, max(round(len(size) / one_in / QUERY_BLOCK) * QUERY_BLOCK, least))
         exact = merge(attend_rows(backend, call, rows), result_rows(text, rows)).out
         differences = torch.linalg.vector_norm(rows_of(out, rows) - exact, dim=-1)[0]
         out.scatter_(1, rows[None, :, :, None].expand_as(exact), exact.to(out.dtype))
-        errors, others, (sizes, squares, mass), scores, values = to_host(
-            differences, stands_for - 1, totals, found.score_variance, found.value_variance
-        )
-        with np.errstate(all="ignore"):
-            errors = np.square(errors, dtype=float) * others.clip(min=0) / sizes.sum()
-            total, margin = errors.sum(), STANDARD_ERRORS * np.sqrt(errors.var(0).sum() * len(errors))
-            rare = mass * values @ rare_key_error(squares / (mass + 1e-30), scores, call.k.shape[1]) / sizes.sum()
+        errors = differences.square_() * (stands_for - 1).clamp_(min=0) / size_of_all
+        total, variance, rare_total = torch.stack((errors.sum(), errors.var(0, correction=0).sum(), rare)).tolist()
+        margin = STANDARD_ERRORS * math.sqrt(variance * len(errors))
         if not limit**2 - margin < total < limit**2:
             break
-    return Audit(math.sqrt(total), math.sqrt(np.maximum(total + margin, TAIL_FACTOR * rare)))
+    return Audit(math.sqrt(total), math.sqrt(np.maximum(total + margin, TAIL_FACTOR * rare_total)))
 
 
 def _tickets(risks: Tensor, totals: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Error control: plan from a forecast, run, audit, and tighten or give up."""
 
+import math
 from statistics import fmean
 from typing import NamedTuple
 
@@ -9,20 +10,21 @@ from torch import Tensor
 from lightx2v_xpu import backends
 from lightx2v_xpu.attention import exact
 from lightx2v_xpu.attention.approx.audit import audit
-from lightx2v_xpu.attention.approx.forecast import forecast
-from lightx2v_xpu.attention.approx.packing import pack_call
-from lightx2v_xpu.attention.approx.parts import lse_of, select, without_idle_mask
+from lightx2v_xpu.attention.approx.forecast import Forecast, forecast
+from lightx2v_xpu.attention.approx.packing import Packing, pack_call
+from lightx2v_xpu.attention.approx.parts import lse_of, merge, select, without_idle_mask
 from lightx2v_xpu.attention.approx.plan import cheapest, tighter
-from lightx2v_xpu.attention.approx.sparse import attend_kept, complete
-from lightx2v_xpu.attention.approx.survey import survey
-from lightx2v_xpu.attention.site import Budget, Outcome
-from lightx2v_xpu.backends.contract import Call, Result
+from lightx2v_xpu.attention.approx.replay import replayed
+from lightx2v_xpu.attention.approx.sparse import Selection, complete, select_blocks
+from lightx2v_xpu.attention.approx.survey import Survey, survey
+from lightx2v_xpu.attention.site import Budget, Grid, Outcome
+from lightx2v_xpu.backends.contract import Backend, Call, Result
 
 MIN_TOLERANCE = 0.006
 MIN_INT8_TOLERANCE = 0.01
 MIN_TOKENS = 4096
 # Below this much work in a sample, the launches for planning cost more than they can save.
-MIN_FLOPS = {"cpu": 0, "xpu": 1e11, "cuda": 2e12}
+MIN_FLOPS = {"cpu": 0, "xpu": 5e11, "cuda": 5e12}
 # A plan aims this far inside the budget, so that its audit, margin included, nearly always passes.
 AIM = 0.9
 # The slowest plan worth starting on, relative to exact attention.
@@ -34,6 +36,19 @@ class Sample(NamedTuple):
     out: Tensor | None
     """None if the sample has to run exact."""
     outcome: Outcome
+
+
+class Prepared(NamedTuple):
+    """All that precedes the kernel."""
+
+    packing: Packing
+    calls: dict[bool, Call]
+    """On the packed tensors, by whether Q and K are int8."""
+    text: Result | None
+    """With the centre's scores taken off."""
+    found: Survey
+    expected: Forecast
+    chosen: Selection
 
 
 def declined(call: Call, budget: Budget) -> str | None:
@@ -89,24 +104,41 @@ def _video(name: str, call: Call, text: Result | None, budget: Budget) -> Sample
     backend, call = backends.get(name), without_idle_mask(call)
     int8 = backend.takes_int8(call.q.device) and budget.tolerance >= MIN_INT8_TOLERANCE
     # A mask is indexed by position, and reordering it would take L x L memory.
-    packing = pack_call(call, None if call.mask is not None or call.causal else budget.grid, int8)
-    centred_text = text
+    grid = None if call.mask is not None or call.causal else budget.grid
+    aim = call.q.new_full((), AIM * budget.tolerance, dtype=torch.float32)
+    with replayed(_prepare, backend, call, text, grid, int8, aim) as prepared:
+        return _carry_out(backend, call, text, prepared, budget.tolerance)
+
+
+def _prepare(backend: Backend, call: Call, text: Result | None, grid: Grid | None, int8: bool, aim: Tensor) -> Prepared:
+    packing = pack_call(call, grid, int8)
     if text is not None:
         centre_scores = [call.q[0, :, h].float() @ centre for h, centre in enumerate(packing.centre * call.scale)]
-        centred_text = Result(text.out, lse_of(text) - torch.stack(centre_scores, dim=1))
+        text = Result(text.out, lse_of(text) - torch.stack(centre_scores, dim=1))
+    calls = {precision: packing.as_call(precision) for precision in ((False, True) if int8 else (False,))}
     found = survey(packing)
-    expected = forecast(backend, packing, found, centred_text)
+    expected = forecast(backend, packing, calls, found, text)
+    plan = cheapest(expected, aim, tuple(calls))
+    return Prepared(packing, calls, text, found, expected, select_blocks(packing, found, plan))
 
-    plan, done = cheapest(expected, AIM * budget.tolerance, int8), None
-    if plan is None or plan.time > WORTH_TRYING:
-        return Sample(None, Outcome(name, "nothing to gain within the tolerance"))
+
+def _carry_out(backend: Backend, call: Call, text: Result | None, prepared: Prepared, tolerance: float) -> Sample:
+    """A failed audit adds blocks to what the kernel has done, so no block is computed twice."""
+    packing, calls, centred_text, found, expected, chosen = prepared
+    outline, kept = chosen.plan.outline(), None
+    if outline.time > WORTH_TRYING:
+        return Sample(None, Outcome(backend.name, "nothing to gain within the tolerance"))
     for _ in range(ATTEMPTS):
-        done = attend_kept(backend, packing, found, plan, done)
-        estimate = complete(packing, found, done, centred_text)
-        error, bound = audit(backend, call, text, found, estimate, budget.tolerance)
-        if bound <= budget.tolerance:
-            return Sample(estimate.out, Outcome(name, None, plan.density, "int8" if plan.int8 else "16-bit", error))
+        kept = merge(backend.run(calls[outline.int8]._replace(blocks=chosen.blocks)), kept)
+        estimate = complete(packing, found, chosen, kept, centred_text)
+        error, bound = audit(backend, call, text, found, estimate, tolerance)
+        if bound <= tolerance:
+            precision = "int8" if outline.int8 else "16-bit"
+            return Sample(estimate.out, Outcome(backend.name, None, outline.density, precision, error))
         del estimate
-        if (plan := tighter(expected, plan.error * AIM * budget.tolerance / bound, plan)) is None:
+        plan = tighter(expected, outline.error * AIM * tolerance / bound, chosen.plan, outline.int8)
+        earlier, outline = outline, plan.outline()
+        if outline.time == math.inf or outline.density <= earlier.density:
             break
-    return Sample(None, Outcome(name, "the approximation failed its error check"))
+        chosen = select_blocks(packing, found, plan, chosen)
+    return Sample(None, Outcome(backend.name, "the approximation failed its error check"))

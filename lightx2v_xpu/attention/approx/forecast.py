@@ -1,6 +1,5 @@
 """A rehearsal on sampled rows: the error that each head would have at each level of sparsity, and in int8."""
 
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -9,11 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightx2v_xpu.attention.approx.packing import Packing
-from lightx2v_xpu.attention.approx.parts import lse_of, merge, result_rows, share, to_host
+from lightx2v_xpu.attention.approx.parts import lse_of, merge, result_rows, share
 from lightx2v_xpu.attention.approx.probe import attend_rows, mask_rows, scattered
+from lightx2v_xpu.attention.approx.replay import constant
 from lightx2v_xpu.attention.approx.survey import Survey, estimating_dtype, head_chunks
 from lightx2v_xpu.attention.approx.tails import rare_key_error
-from lightx2v_xpu.backends.contract import KEY_BLOCK, QUERY_BLOCK, Backend, Result
+from lightx2v_xpu.backends.contract import KEY_BLOCK, QUERY_BLOCK, Backend, Call, Result
 
 # The shares of its blocks that a head may skip, after a first level that skips none.
 SKIPPED = (
@@ -29,26 +29,28 @@ TAIL_FACTOR = 3.5
 
 
 class Forecast(NamedTuple):
-    """On the host. Errors are squared and relative to the whole output, so they add up."""
+    """Errors are squared and relative to the whole output, so they add up."""
 
-    threshold: np.ndarray
+    threshold: Tensor
     """[H, levels]: blocks of lower importance are skipped."""
-    gain: np.ndarray
+    gain: Tensor
     """[H, levels]: the log of true over estimated mass of the skipped blocks."""
-    skipped: np.ndarray
+    skipped: Tensor
     """[H, levels]: as a share of all heads' visited blocks."""
-    error: np.ndarray
+    error: Tensor
     """[H, levels]"""
-    int8_error: float
+    int8_error: Tensor
 
 
-def forecast(backend: Backend, packing: Packing, found: Survey, text: Result | None) -> Forecast:
+def forecast(
+    backend: Backend, packing: Packing, calls: dict[bool, Call], found: Survey, text: Result | None
+) -> Forecast:
     """`text` is the attention of the caller's rows to the text keys, with the centre's scores taken off."""
     _, queries, heads, _ = packing.call.q.shape
     rows = scattered(min(max(queries // 2048 * 16, 48), QUERY_BLOCK), queries, packing.order.device)
     blocks, each_head = rows // QUERY_BLOCK, rows[:, None].expand(-1, heads)
-    dense = final = attend_rows(backend, packing.as_call(int8=False), each_head)
-    in_int8 = dense if packing.q.int8 is None else attend_rows(backend, packing.as_call(int8=True), each_head)
+    dense = final = attend_rows(backend, calls[False], each_head)
+    in_int8 = attend_rows(backend, calls[True], each_head) if True in calls else dense
     int8_errors = torch.linalg.vector_norm(in_int8.out - dense.out, dim=-1)
     if text is not None:
         final = merge(dense, result_rows(text, packing.order[each_head]))
@@ -57,27 +59,16 @@ def forecast(backend: Backend, packing: Packing, found: Survey, text: Result | N
     chunks = head_chunks(lse, len(rows) * packing.k.rows.shape[1])
     parts = [_rehearse(packing, found, rows, blocks, lse, part) for part in chunks]
     rehearsal = parts[0] if len(parts) == 1 else [torch.cat(x) for x in zip(*parts, strict=True)]
+    threshold, gain, skipped, errors, mass = rehearsal
     visited = found.blocks.visited.expand_as(found.importance)[:, blocks].sum()
-    sizes = torch.linalg.vector_norm(final.out, dim=-1)
 
-    threshold, gain, skipped, errors, mass, visited, sizes, video_share, int8_errors, scores, values = to_host(
-        *rehearsal,
-        visited,
-        sizes[0],
-        share(dense, final)[0],
-        int8_errors[0],
-        found.score_variance,
-        found.value_variance,
-    )
-    with np.errstate(all="ignore"):
-        row_sizes = np.square(sizes).sum(1)
-        weight = np.square(video_share) / np.minimum(row_sizes, WEIGHT_CAP * np.median(row_sizes)).sum()
-        seen = (weight.T[:, None] @ np.square(errors))[:, 0]
-        rare = mass * rare_key_error(mass, scores[:, None], packing.call.k.shape[1]) * (weight.sum(0) * values)[:, None]
-        error = np.maximum.accumulate(np.maximum(seen, TAIL_FACTOR * rare), axis=1)
-        tables = np.zeros((4, heads, 1 + len(SKIPPED)), dtype=np.float32)
-        tables[..., 1:] = threshold, np.log(gain), skipped / visited, error
-        return Forecast(tables[0], tables[1], tables[2], tables[3], float((weight * np.square(int8_errors)).sum()))
+    sizes = final.out[0].square().sum((1, 2))
+    weight = share(dense, final)[0].T.square() / sizes.clamp(max=WEIGHT_CAP * sizes.median(0).values).sum()
+    seen = (errors.square() * weight[..., None]).sum(1)
+    rare = mass * rare_key_error(mass, found.score_variance[:, None], packing.call.k.shape[1])
+    error = seen.maximum(rare * (TAIL_FACTOR * weight.sum(1) * found.value_variance)[:, None]).cummax(1).values
+    threshold, gain, skipped, error = F.pad(torch.stack((threshold, gain.log(), skipped / visited, error)), (1, 0))
+    return Forecast(threshold, gain, skipped, error, (weight * int8_errors[0].T.square()).sum())
 
 
 def _rehearse(packing: Packing, found: Survey, rows: Tensor, blocks: Tensor, lse: Tensor, heads: slice) -> list[Tensor]:
@@ -129,15 +120,15 @@ def _block_sums(packing: Packing, rows: Tensor, heads: slice, count: int) -> tup
 def _thresholds(importance: Tensor) -> Tensor:
     flat = importance.flatten(1)
     ranked = flat[:, scattered(QUANTILE_SAMPLE, flat.shape[1], flat.device)].sort().values
-    return ranked.gather(1, (ranked.isfinite().sum(1, keepdim=True) * _levels(flat.device)).long())
+    return ranked.gather(1, ((ranked < torch.inf).sum(1, keepdim=True) * _levels(flat.device)).long())
 
 
-@lru_cache(maxsize=8)
+@constant
 def _levels(device: torch.device) -> Tensor:
     return torch.tensor(SKIPPED, dtype=torch.float32, device=device)
 
 
-@lru_cache(maxsize=8)
+@constant
 def _directions(heads: int, dim: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """[H, D, 1 + SKETCH]: each channel goes, with a random sign, to one column after the first."""
     signs = torch.from_numpy(np.random.default_rng(0).choice([-1, 1], (heads, dim, 1)))

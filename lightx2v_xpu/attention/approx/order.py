@@ -1,12 +1,11 @@
 """An order for a video's tokens in which every block, half block and quarter block is a compact box."""
 
-from functools import lru_cache
-
 import numpy as np
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 
+from lightx2v_xpu.attention.approx.replay import constant
 from lightx2v_xpu.attention.site import Grid
 from lightx2v_xpu.backends.contract import KEY_BLOCK, QUERY_BLOCK, count_blocks
 
@@ -15,7 +14,7 @@ SMALLEST_BOX = 16
 FACES = np.abs(np.indices((3, 3, 3)) - 1).sum(0).flatten() <= 1
 
 
-@lru_cache(maxsize=8)
+@constant
 def compact_order(grid: Grid, device: torch.device) -> Tensor:
     """The raster position of each token in the new order.
 
@@ -38,7 +37,7 @@ def compact_order(grid: Grid, device: torch.device) -> Tensor:
     return torch.from_numpy(np.concatenate(cut(np.arange(places.shape[1])))).to(device)
 
 
-@lru_cache(maxsize=8)
+@constant
 def touching_blocks(grid: Grid, device: torch.device) -> Tensor:
     """[query blocks, key blocks]: whether, in that order, the key block holds a query's own token or a neighbour."""
     place = compact_order(grid, torch.device("cpu")).argsort().view(grid).numpy()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lightx2v_xpu.attention.approx.order import SMALLEST_BOX, compact_order
 from lightx2v_xpu.attention.site import Grid
-from lightx2v_xpu.backends.contract import KEY_BLOCK, QUERY_BLOCK, Call, Scales, count_blocks
+from lightx2v_xpu.backends.contract import KEY_BLOCK, QUERY_BLOCK, Call, Scales, count_blocks, unexpanded
 
 INT8_MAX = 127
 MOMENT_KEYS = 512
@@ -60,7 +60,10 @@ class Packing(NamedTuple):
                 self.q.scales[None, :, :queries].contiguous(), self.k.scales[None, :, :key_blocks].contiguous()
             )
         q, k, v = (x[None, :, :n].transpose(1, 2) for x, n in ((q, queries), (k, keys), (self.v.rows, keys)))
-        return self.call._replace(q=q, k=k, v=v, scales=scales)
+        mask = self.call.mask
+        if mask is not None and mask.dtype == torch.float16:
+            mask = unexpanded(mask).float().expand(mask.shape)
+        return self.call._replace(q=q, k=k, v=v, mask=mask, scales=scales)
 
 
 def fuses(x: Tensor) -> bool:

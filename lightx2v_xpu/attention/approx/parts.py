@@ -1,6 +1,5 @@
 """Cutting a call into parts by rows or keys, and putting the parts' results together."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -45,12 +44,6 @@ def merge(result: Result, other: Result | None) -> Result:
 def share(part: Result, whole: Result) -> Tensor:
     """The share of each row's attention that goes to the keys of `part`."""
     return (lse_of(part) - lse_of(whole)).exp_().nan_to_num_(0)
-
-
-def to_host(*tensors: Tensor) -> list[np.ndarray]:
-    """As fp32 arrays, in one transfer."""
-    flat = torch.cat([x.flatten().float() for x in tensors]).cpu().split([x.numel() for x in tensors])
-    return [part.numpy().reshape(x.shape) for part, x in zip(flat, tensors, strict=True)]
 
 
 def rows_of(x: Tensor, rows: Tensor) -> Tensor:

@@ -1,67 +1,86 @@
 """Spending the budget: the precision, and for each head the sparsity, that together take the least time."""
 
+import math
 from typing import NamedTuple
 
-import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 from lightx2v_xpu.attention.approx.forecast import Forecast
+from lightx2v_xpu.attention.approx.replay import constant
 
 # The time of a block with int8 scores, relative to 16-bit.
 INT8_TIME = 0.8
 # The squared error of rounding the packed tensors and the output to bf16.
 ROUNDING = 0.004**2
-# What a block is worth in squared error, relative to the budget: every exchange rate worth trying.
-PRICES = np.geomspace(1e-3, 1e3, 160)
+PRICES = 160
 
 
-class Plan(NamedTuple):
+class Outline(NamedTuple):
+    """What the host needs to know of a plan."""
+
     int8: bool
-    levels: np.ndarray
-    """[H]: each head's column in the forecast."""
-    threshold: np.ndarray
-    """[H]"""
-    gain: np.ndarray
-    """[H]"""
     density: float
     error: float
     """As forecast."""
     time: float
-    """Relative to exact attention."""
+    """Relative to exact attention; infinite if no plan stays within the error."""
 
 
-def cheapest(forecast: Forecast, error: float, int8: bool) -> Plan | None:
-    """The fastest plan expected to stay within the relative `error`, if there is one."""
-    plans = [_plan(forecast, error, precision) for precision in {False, int8}]
-    return min(filter(None, plans), key=lambda plan: plan.time, default=None)
+class Plan(NamedTuple):
+    levels: Tensor
+    """[H]: each head's column in the forecast. The next two are its entries there."""
+    threshold: Tensor
+    gain: Tensor
+    figures: Tensor
+
+    def outline(self) -> Outline:
+        """This waits for the device."""
+        int8, *rest = self.figures.tolist()
+        return Outline(bool(int8), *rest)
 
 
-def tighter(forecast: Forecast, error: float, plan: Plan) -> Plan | None:
-    """A plan for a lower `error` that builds on `plan`: the same precision, its blocks, and more."""
-    levels = np.minimum(np.arange(forecast.error.shape[1]), plan.levels[:, None])
-    tables = (np.take_along_axis(table, levels, axis=1) for table in forecast[:4])
-    found = _plan(Forecast(*tables, forecast.int8_error), error, plan.int8)
-    return found if found is not None and found.density > plan.density else None
-
-
-def _plan(forecast: Forecast, error: float, int8: bool) -> Plan | None:
-    """At one price for all heads, no head can save a block more cheaply than another."""
-    floor = ROUNDING + (forecast.int8_error if int8 else 0)
+def cheapest(forecast: Forecast, error: Tensor | float, precisions: tuple[bool, ...]) -> Plan:
+    """The fastest plan expected to stay within the relative `error`. `precisions` says whether each is int8."""
+    int8, prices = _choices(precisions, forecast.error.device)
+    floor = int8 * forecast.int8_error + ROUNDING
     budget = error**2 - floor
-    if not (budget > 0 and np.isfinite(forecast.error).all()):
-        return None
-    heads = np.arange(len(forecast.error))
-    offers = (forecast.error - budget * PRICES[:, None, None] * forecast.skipped).argmin(-1)
-    affordable = offers[forecast.error[heads, offers].sum(-1) <= budget]
-    levels = affordable[-1] if len(affordable) else np.zeros_like(heads)
+
+    # At one price for all heads, no head can save a block more cheaply than another.
+    offers = torch.addcmul(forecast.error, prices * error**2, forecast.skipped, value=-1).argmin(-1)
+    affordable = _at(forecast.error, offers).sum(1) <= budget[:, None]
+    levels = offers[affordable[:, 1:].sum(1)]
 
     # What is left over goes to the one head that can do most with it.
-    spent, saved = forecast.error[heads, levels], forecast.skipped[heads, levels]
-    within = forecast.error - spent[:, None] <= budget - spent.sum()
-    further = np.where(within, forecast.skipped - saved[:, None], -1)
-    head, level = np.unravel_index(further.argmax(), further.shape)
-    levels[head] = level
+    spent, saved = _at(forecast.error, levels), _at(forecast.skipped, levels)
+    within = forecast.error - spent[..., None] <= (budget - spent.sum(1))[:, None, None]
+    further, level = (forecast.skipped - saved[..., None]).where(within, -1).max(2)
+    head = further.argmax(1, keepdim=True)
+    levels.scatter_(1, head, level.gather(1, head))
 
-    density = 1 - float(forecast.skipped[heads, levels].sum())
-    time = density * (INT8_TIME if int8 else 1)
-    expected = float(np.sqrt(floor + forecast.error[heads, levels].sum()))
-    return Plan(int8, levels, forecast.threshold[heads, levels], forecast.gain[heads, levels], density, expected, time)
+    density, expected = 1 - _at(forecast.skipped, levels).sum(1), floor + _at(forecast.error, levels).sum(1)
+    possible = (budget > 0) & (forecast.error.sum() < math.inf)
+    time = (density * (1 - (1 - INT8_TIME) * int8)).where(possible, math.inf)
+    best = time.argmin(0, keepdim=True)
+    levels, figures = levels[best], torch.stack((int8, density, expected.sqrt(), time), dim=1)[best]
+    return Plan(levels[0], _at(forecast.threshold, levels)[0], _at(forecast.gain, levels)[0], figures[0])
+
+
+def tighter(forecast: Forecast, error: float, plan: Plan, int8: bool) -> Plan:
+    """A plan for a lower `error` that keeps every block of `plan`."""
+    levels = torch.arange(forecast.error.shape[1], device=plan.levels.device).minimum(plan.levels[:, None])
+    threshold, gain, skipped, errors = (table.gather(1, levels) for table in forecast[:4])
+    return cheapest(Forecast(threshold, gain, skipped, errors, forecast.int8_error), error, (int8,))
+
+
+def _at(table: Tensor, levels: Tensor) -> Tensor:
+    """The entries of `table` [H, levels] for each row of `levels` [n, H]."""
+    return table.T.gather(0, levels)
+
+
+@constant
+def _choices(precisions: tuple[bool, ...], device: torch.device) -> tuple[Tensor, Tensor]:
+    """The precisions, and every price worth trying: what skipping a block is worth, relative to the budget."""
+    prices = F.pad(torch.logspace(-4, 3, PRICES, dtype=torch.float32, device=device), (1, 0))
+    return torch.tensor(precisions, dtype=torch.float32, device=device), prices[:, None, None]

@@ -1,13 +1,13 @@
 """A few rows against every key, through the same kernel as the rest."""
 
 import math
-from functools import lru_cache
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from lightx2v_xpu.attention.approx.parts import lse_of, rows_of, share
+from lightx2v_xpu.attention.approx.replay import constant
 from lightx2v_xpu.backends.contract import (
     KEY_BLOCK,
     QUERY_BLOCK,
@@ -25,7 +25,7 @@ BUSY_TILES = {"cpu": 1, "gpu": 256}
 GOLDEN = (math.sqrt(5) - 1) / 2
 
 
-@lru_cache(maxsize=32)
+@constant
 def scattered(count: int, length: int, device: torch.device) -> Tensor:
     """One place in each of `count` equal stretches, in no step with any grid. The same on every call."""
     i = np.arange(count)
@@ -56,8 +56,6 @@ def attend_rows(backend: Backend, call: Call, rows: Tensor) -> Result:
         return x.expand(splits, *x.shape[1:])
 
     mask, scales = mask_rows(call, rows), call.scales
-    if mask is not None and mask.is_floating_point() and mask.dtype != call.v.dtype:
-        mask = unexpanded(mask).float().expand(mask.shape)
     if scales is not None:
         scales = Scales(repeated(scales.q.gather(2, rows.T[None])).contiguous(), repeated(scales.k).contiguous())
     index, counts = _key_ranges(call.k.shape[1], splits, mask is None, call.q.device)
@@ -65,11 +63,11 @@ def attend_rows(backend: Backend, call: Call, rows: Tensor) -> Result:
     q, k, v = map(repeated, (rows_of(call.q, rows), call.k, call.v))
     blocks = BlockList(index.expand(shape), counts.expand(shape))
     parts = backend.run(Call(q, k, v, call.scale, None if mask is None else repeated(mask), False, blocks, scales))
-    whole = parts._replace(lse=lse_of(parts).logsumexp(0, keepdim=True))
+    whole = parts._replace(lse=lse_of(parts).logcumsumexp(0)[-1:])
     return whole._replace(out=(parts.out * share(parts, whole)[..., None]).sum(0, keepdim=True))
 
 
-@lru_cache(maxsize=16)
+@constant
 def _key_ranges(keys: int, splits: int, unmasked: bool, device: torch.device) -> tuple[Tensor, Tensor]:
     blocks = count_blocks(keys, KEY_BLOCK)
     index = torch.arange(splits * count_blocks(blocks, splits), device="cpu").view(splits, 1, 1, -1)

@@ -3,7 +3,6 @@
 import math
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,17 +12,15 @@ from lightx2v_xpu.attention.approx.plan import Plan
 from lightx2v_xpu.attention.approx.survey import Survey, head_chunks
 from lightx2v_xpu.attention.approx.unpacking import unpack
 from lightx2v_xpu.attention.masks import BlockMap, block_list
-from lightx2v_xpu.backends.contract import QUERY_BLOCK, Backend, Result, unexpanded
+from lightx2v_xpu.backends.contract import QUERY_BLOCK, BlockList, Result
 
 
-class Kept(NamedTuple):
-    """Attention to the kept blocks alone, in the packed order."""
-
-    result: Result
+class Selection(NamedTuple):
+    plan: Plan
     skip: Tensor
     """[H, query blocks, key blocks]"""
-    gain: Tensor
-    """[H]"""
+    blocks: BlockList
+    """What the kernel is to visit."""
 
 
 class Estimate(NamedTuple):
@@ -38,23 +35,18 @@ class Estimate(NamedTuple):
     """[Lq, H]: that share, times the square of the video's share of the row, which scales its squared error."""
 
 
-def attend_kept(backend: Backend, packing: Packing, found: Survey, plan: Plan, done: Kept | None) -> Kept:
-    """Run the kernel on the blocks that `plan` keeps, except those that an earlier plan has `done`."""
-    call = packing.as_call(plan.int8)
-    if call.mask is not None and call.mask.dtype == torch.float16:
-        call = call._replace(mask=unexpanded(call.mask).float().expand(call.mask.shape))
-    threshold, gain = torch.from_numpy(np.stack((plan.threshold, plan.gain))).to(call.q.device)
-    skip = found.importance < threshold[:, None, None]
-    wanted = (found.blocks.visited if done is None else done.skip) > skip
-    result = backend.run(call._replace(blocks=block_list(BlockMap(wanted, found.blocks.whole), call)))
-    return Kept(result if done is None else merge(done.result, result), skip, gain)
+def select_blocks(packing: Packing, found: Survey, plan: Plan, earlier: Selection | None = None) -> Selection:
+    """The blocks that `plan` keeps, less those that an `earlier` selection has covered."""
+    skip = found.importance < plan.threshold[:, None, None]
+    wanted = (found.blocks.visited if earlier is None else earlier.skip) > skip
+    return Selection(plan, skip, block_list(BlockMap(wanted, found.blocks.whole), packing.call))
 
 
-def complete(packing: Packing, found: Survey, kept: Kept, text: Result | None) -> Estimate:
-    result, skip, gain = kept
-    values, log_mass = _stand_ins(found, skip)
-    log_mass = found.spread.unflatten(1, (-1, QUERY_BLOCK)) + (log_mass + gain[:, None])[..., None]
-    out, lse, guessed, size = unpack(result, values, log_mass.flatten(1), packing.order, packing.call.v.dtype)
+def complete(packing: Packing, found: Survey, chosen: Selection, kept: Result, text: Result | None) -> Estimate:
+    """Add the stand-ins, and the attention to the text, to the kernel's result for the `kept` blocks."""
+    values, log_mass = _stand_ins(found, chosen.skip)
+    log_mass = found.spread.unflatten(1, (-1, QUERY_BLOCK)) + (log_mass + chosen.plan.gain[:, None])[..., None]
+    out, lse, guessed, size = unpack(kept, values, log_mass.flatten(1), packing.order, packing.call.v.dtype)
     if text is None:
         return Estimate(out, size, guessed, guessed)
     video = Result(out, lse[None])

@@ -2,13 +2,11 @@
 
 import math
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-POINTS = np.linspace(0, 8, 17)
-NORMAL_DENSITY = np.exp(-(POINTS**2) / 2)
+from lightx2v_xpu.attention.approx.replay import constant
 
 
 def log_mean_exp(deviation: Tensor, count: int) -> Tensor:
@@ -16,14 +14,21 @@ def log_mean_exp(deviation: Tensor, count: int) -> Tensor:
     return F.huber_loss(deviation, torch.zeros_like(deviation), reduction="none", delta=math.sqrt(2 * math.log(count)))
 
 
-def rare_key_error(mass: np.ndarray, variance: np.ndarray, keys: int) -> np.ndarray:
+def rare_key_error(mass: Tensor, variance: Tensor, keys: int) -> Tensor:
     """A row's squared error per unit of skipped `mass` and of the values' variance, at this variance of scores.
 
     In a peaked head most of the error comes from one row in a thousand, where a skipped key happens to score
     very high. A sample misses such rows, but the mass is easy to measure, and it fixes their rate.
     """
-    deviation = np.sqrt(variance)
-    with np.errstate(all="ignore"):
-        mean = np.log(2 * mass / keys) - log_mean_exp(torch.from_numpy(deviation), keys).numpy()
-        share = 1 / (1 + np.exp(-mean[..., None] - deviation[..., None] * POINTS))
-        return np.asarray(share**2 @ NORMAL_DENSITY / (share @ NORMAL_DENSITY + 1e-300))
+    deviation = variance.sqrt()
+    points, density = _normal(mass.device)
+    mean = (mass * (2 / keys)).log_() - log_mean_exp(deviation, keys)
+    share = torch.addcmul(mean[..., None], deviation[..., None], points).sigmoid_()
+    weights = share * density
+    return (weights * share).sum(-1) / weights.sum(-1).clamp_(min=1e-30)
+
+
+@constant
+def _normal(device: torch.device) -> tuple[Tensor, Tensor]:
+    points = torch.linspace(0, 8, 17, dtype=torch.float32, device=device)
+    return points, (-(points**2) / 2).exp()

@@ -1,0 +1,127 @@
+"""Planning is some two hundred small operations, and a large NVIDIA GPU finishes them sooner than Python issues them.
+
+When a call repeats the shapes of the one before, as a model's layers do, its planning is recorded as a CUDA graph
+and replayed from then on. One graph is kept, with the memory that it works in. Everywhere else, planning simply runs.
+"""
+
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import lru_cache, wraps
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+T = TypeVar("T")
+
+# A graph holds about four times its inputs, so this limit keeps it within 2.5% of the GPU's memory.
+LARGEST_INPUTS = 1 / 160
+# Recording is slow, and some models alternate between shapes.
+REPEATS_TO_REPLACE = 16
+
+
+class Graph(NamedTuple):
+    replay: Callable[[], None]
+    inputs: list[Tensor]
+    result: Any
+    constants: list[Any]
+
+
+class Store:
+    """The one graph, and when to record another. A call in progress takes the graph out."""
+
+    def __init__(self) -> None:
+        self._idle: dict[Hashable, Graph] = {}
+        self._latest: Hashable = None
+        self._repeats = 0
+
+    def take(self, key: Hashable) -> Graph | None:
+        self._latest, self._repeats = key, self._repeats + 1 if key == self._latest else 0
+        return self._idle.pop(key, None)
+
+    def put(self, key: Hashable, graph: Graph) -> None:
+        self._idle = {key: graph}
+
+    def due(self) -> bool:
+        """Another thread's work on the GPU could break a recording, so only a thread that is alone makes one."""
+        alone = all(thread.daemon or thread is threading.current_thread() for thread in threading.enumerate())
+        return alone and self._repeats >= (REPEATS_TO_REPLACE if self._idle else 1)
+
+
+_store = Store()
+_constants_read: ContextVar[list[Any] | None] = ContextVar("constants_read", default=None)
+
+
+def constant(make: Callable[..., T]) -> Callable[..., T]:
+    """Cache a function's tensors. A graph that reads them keeps them after the cache has let them go."""
+    cached = lru_cache(maxsize=16)(make)
+
+    @wraps(make)
+    def get(*arguments: Hashable) -> T:
+        value = cached(*arguments)
+        if (read := _constants_read.get()) is not None:
+            read.append(value)
+        return value
+
+    return get
+
+
+@contextmanager
+def replayed(function: Callable[..., T], *arguments: Any) -> Iterator[T]:
+    """`function(*arguments)`, which must never wait for the device. The result is valid inside the block only."""
+    leaves, layout = pytree.tree_flatten(arguments)
+    inputs = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+    if (stream := _stream_for(inputs)) is None:
+        yield function(*arguments)
+        return
+
+    def run(tensors: list[Tensor]) -> T:
+        rest = iter(tensors)
+        return function(*pytree.tree_unflatten([next(rest) if isinstance(x, Tensor) else x for x in leaves], layout))
+
+    shapes = ((leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else leaf for leaf in leaves)
+    key = (function, stream, torch.is_inference_mode_enabled(), *shapes)
+    graph = _store.take(key)
+    if graph is None and _store.due():
+        graph = _record(run, inputs)
+    if graph is None:
+        yield function(*arguments)
+        return
+    for target, source in zip(graph.inputs, inputs, strict=True):
+        target.copy_(source)
+    graph.replay()
+    yield graph.result
+    _store.put(key, graph)
+
+
+def _stream_for(inputs: list[Tensor]) -> Hashable | None:
+    """The stream that a graph of these inputs would run on, or None if they are not worth one."""
+    device = inputs[0].device
+    if device.type != "cuda" or torch.version.hip:
+        return None
+    small = sum(x.nbytes for x in inputs) <= LARGEST_INPUTS * torch.cuda.get_device_properties(device).total_memory
+    return torch.cuda.current_stream(device) if small else None
+
+
+def _record(run: Callable[[list[Tensor]], Any], inputs: list[Tensor]) -> Graph:
+    inputs = [x.clone(memory_format=torch.contiguous_format) for x in inputs]
+    graph, constants, side = torch.cuda.CUDAGraph(), list[Any](), _side_stream(inputs[0].device)
+    side.wait_stream(torch.cuda.current_stream(side.device))
+    token = _constants_read.set(constants)
+    try:
+        with torch.cuda.stream(side):
+            run(inputs)  # Kernels compile, and libraries set this stream up, before the recording.
+            with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
+                result = run(inputs)
+    finally:
+        _constants_read.reset(token)
+    return Graph(graph.replay, inputs, result, constants)
+
+
+@lru_cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for all recordings, because cuBLAS keeps a workspace for every stream that it meets."""
+    return torch.cuda.Stream(device)
