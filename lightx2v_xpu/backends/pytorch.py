@@ -6,7 +6,11 @@ import torch
 import torch.nn.functional as F
 
 from lightx2v_xpu.backends import reference
-from lightx2v_xpu.backends.contract import Backend, Call, Result, unexpanded
+from lightx2v_xpu.backends.contract import Backend, Call, Result, readable, unexpanded
+
+# cuDNN misreads rows that are aligned less well, and overflows on bf16's lowest value.
+GPU_ALIGNMENT = 16
+LOWEST_MASK = -(2.0**100)
 
 
 class TorchBackend(Backend):
@@ -36,8 +40,13 @@ def fits_sdpa(call: Call) -> bool:
 
 
 def sdpa(call: Call) -> torch.Tensor:
-    q, k, v = call.q.transpose(1, 2), call.k.transpose(1, 2), call.v.transpose(1, 2)
+    q, k, v = call[:3]
     mask = None if call.mask is None else unexpanded(call.mask)
+    if not q.is_cpu:
+        q, k, v = readable(q, GPU_ALIGNMENT), readable(k, GPU_ALIGNMENT), readable(v, GPU_ALIGNMENT)
+        if mask is not None and mask.dtype == torch.bfloat16:
+            mask = mask.clamp(min=LOWEST_MASK).masked_fill_(mask.isneginf(), -math.inf)
+    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     out = F.scaled_dot_product_attention(
         q, k, v, mask, is_causal=call.causal, scale=call.scale, enable_gqa=q.shape[1] != k.shape[1]
     )
