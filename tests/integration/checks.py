@@ -2,6 +2,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 
+@torch.no_grad()
 def error(result, expected):
     return float((result.double() - expected.double()).norm() / expected.double().norm())
 
