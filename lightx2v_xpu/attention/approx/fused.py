@@ -17,19 +17,24 @@ def pack_block(
     m = tl.program_id(0) // heads * ROWS
     d = tl.arange(0, BLOCK_D)[None, :]
     real = d < D
-    source = tl.load(Order + tl.minimum(m + tl.arange(0, ROWS), tokens - 1))
+    # The boxes take turns, so that one thread holds most of a box's rows and sums them by itself.
+    BOXES: tl.constexpr = ROWS // BOX
+    place = tl.arange(0, ROWS) % BOXES * BOX + tl.arange(0, ROWS) // BOXES
+    source = tl.load(Order + tl.minimum(m + place, tokens - 1))
+    # Loads of one shape get one layout, which spares a trip through shared memory.
+    channels = tl.broadcast_to(h * D + d, ROWS, BLOCK_D)
     x = tl.load(X + source[:, None] * strides[0] + h * strides[1] + d.to(tl.int64) * strides[2], real, 0).to(tl.float32)
     if Centre is not None:
-        x -= tl.load(Centre + h * D + d, real, 0)
+        x -= tl.load(Centre + channels, real, 0)
 
     first = h * length + m
-    rows = first + tl.arange(0, ROWS)
+    rows = first + place
     tl.store(Rows + rows[:, None] * D + d, x, real)
-    boxes = first // BOX + tl.arange(0, ROWS // BOX)
-    tl.store(Means + boxes[:, None] * D + d, tl.sum(tl.reshape(x, ROWS // BOX, BOX, BLOCK_D), 1) / BOX, real)
+    boxes = first // BOX + tl.arange(0, BOXES)
+    tl.store(Means + boxes[:, None] * D + d, tl.sum(tl.reshape(x, BOX, BOXES, BLOCK_D), 0) / BOX, real)
     squares = x * x
     if Weights is not None:
-        squares *= tl.load(Weights + h * D + d, real, 0)
+        squares *= tl.load(Weights + channels, real, 0)
     tl.store(Energy + rows, tl.sum(squares, 1))
 
     if Int8 is not None:
@@ -61,7 +66,7 @@ def unpack_rows(
     total = tl.exp(kept - top) + tl.exp(rest - top)
     guessed = tl.exp(rest - top) / tl.maximum(total, 1)
     x = tl.load(Kept + (rows * heads + h)[:, None] * D + d, real, 0).to(tl.float32)
-    x += guessed[:, None] * (tl.load(Values + (h * length + m) // QUERY_BLOCK * D + d, d < D, 0) - x)
+    x += guessed[:, None] * (tl.load(Values + tl.broadcast_to((h * length + m) // QUERY_BLOCK * D + d, ROWS, BLOCK_D), d < D, 0) - x)
 
     target = tl.load(Order + rows, live, 0) * heads + h
     tl.store(Out + target[:, None] * D + d, x, real)
