@@ -9,6 +9,7 @@ INTEL_GPU := $(shell grep -ls 0x8086 /sys/class/drm/card*/device/vendor)
 PYPI_FITS := $(or $(wildcard /dev/nvidia0),$(filter Darwin,$(shell uname)))
 TORCH ?= $(if $(PYPI_FITS),default,$(if $(INTEL_GPU),xpu,cpu))
 TORCH_VERSION ?= 2.13.0
+TEST_EXTRAS ?= dev,int8
 
 PACKAGE := pyproject.toml setup.py $(wildcard csrc/cpu/*)
 
@@ -57,10 +58,10 @@ endif
 	touch $@
 
 $(VENV)/.user: $(PACKAGE) | $(VENV)/.torch
-	$(BIN)/pip install -q -e .
+	$(BIN)/pip install -q torch==$(TORCH_VERSION) -e .
 	touch $@
 
 # The GPU builds of torch bring their own Triton. Beside the CPU build, the tests run Triton's interpreter.
 $(VENV)/.dev: $(PACKAGE) | $(VENV)/.torch
-	$(BIN)/pip install -q -e ".[dev,int8]" $(if $(filter cpu,$(TORCH)),"triton==3.9.*")
+	$(BIN)/pip install -q torch==$(TORCH_VERSION) -e ".[$(TEST_EXTRAS)]" $(if $(filter cpu,$(TORCH)),"triton==3.9.*")
 	touch $@ $(VENV)/.user
