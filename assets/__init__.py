@@ -42,4 +42,4 @@ def check_prompt(prompt: str) -> None:
         return
     known = {"colours": COLOURS, "shapes": SHAPES, "directions": DIRECTIONS, "places": PLACES, "other words": LINKS}
     listing = "".join(f"\n  {kind}: {', '.join(names)}" for kind, names in known.items())
-    raise UserError(f'the demonstration model {problem}. It knows{listing}\nFor example: "{PROMPT}"')
+    raise UserError(f'The demonstration model {problem}. It knows{listing}\nFor example: "{PROMPT}"')

@@ -38,8 +38,9 @@ def _suits_onednn(layer: nn.Conv2d | nn.Conv3d) -> bool:
 def _convolve(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if not x.is_cpu or x.dtype != weight.dtype or x.ndim != weight.ndim or x.dtype == torch.float64:
         return type(layer)._conv_forward(layer, x, weight, bias)
+    wide, weight, bias = _widen(x, weight, bias)
     geometry = layer.padding, layer.stride, layer.dilation, layer.groups
-    return torch.mkldnn_convolution(*_widen(x, weight, bias), *geometry).to(x.dtype)
+    return torch.mkldnn_convolution(wide, weight, bias, *geometry).to(x.dtype)
 
 
 def _widen(*tensors: Tensor | None) -> list[Any]:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from lightx2v_xpu.generation import families
 from lightx2v_xpu.generation.devices import GB
+from lightx2v_xpu.generation.weights import block_lists
 
 PLANS = {
     "resident": "all on the device",
@@ -107,7 +108,7 @@ def choose(needs: Needs, memory: Memory, allowed: list[str], tiled: bool | None 
 def estimate(pipe: Any, frames: int, height: int, width: int) -> Needs:
     denoisers = families.denoisers(pipe).values()
     largest = max(denoisers, key=size)
-    blocks = [size(block) for child in largest.children() if isinstance(child, nn.ModuleList) for block in child]
+    blocks = [size(block) for each in block_lists(largest).values() for block in each]
     encoders, every_denoiser = sum(map(size, families.encoders(pipe).values())), sum(map(size, denoisers))
 
     token = families.geometry(pipe)

@@ -66,7 +66,7 @@ def _build(pipe: Any, jobs: Jobs, start_tolerance: float) -> Any:
         gr.HTML(markup.header(model, placement.summary if placement else ""), padding=False)
         with gr.Row():
             with gr.Column(scale=2, min_width=340):
-                prompt = gr.Textbox(examples[0], label="Prompt", lines=3, info=_vocabulary() if bundled else None)
+                prompt = gr.Textbox(examples[0], label="Prompt", lines=2, info=_vocabulary() if bundled else None)
                 image = gr.Image(
                     label="First frame",
                     type="filepath",
@@ -179,4 +179,4 @@ def _settings(pipe: Any) -> dict[str, Any]:
 
 def _vocabulary() -> str:
     kinds = {"Colours": assets.COLOURS, "Shapes": assets.SHAPES, "Moving": assets.DIRECTIONS, "Over": assets.PLACES}
-    return " ".join(f"**{kind}:** {', '.join(words)}." for kind, words in kinds.items())
+    return "\n".join(f"**{kind}:** {', '.join(words)}" for kind, words in kinds.items())

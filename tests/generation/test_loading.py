@@ -11,6 +11,7 @@ import torch
 from diffusers import WanPipeline
 from peft import LoraConfig, get_peft_model_state_dict
 from safetensors.torch import save_file
+from torch._dynamo.testing import CompileCounterWithBackend
 
 from lightx2v_xpu.errors import UserError
 from lightx2v_xpu.generation import Lora, Settings, load_pipeline, planning, psnr
@@ -150,19 +151,14 @@ def test_the_step_cache_skips_blocks_and_forgets_a_cancelled_run(plan):
 
 @pytest.mark.parametrize("family", ["wan", "cogvideox"])
 def test_compile_reaches_the_blocks(monkeypatch, family):
-    graphs, real = [], torch.compile
-
-    def backend(graph, _):
-        graphs.append(graph)
-        return graph
-
+    backend, real = CompileCounterWithBackend("aot_eager"), torch.compile
     torch.compiler.reset()
     monkeypatch.setattr(torch, "compile", lambda function: real(function, backend=backend))
     plain, pipe = tiny.load(family), tiny.load(family, compile=True)
     for each in (plain, pipe):
         each.enable_xpu_sdp(backend="torch")
     assert np.array_equal(tiny.run(pipe).frames, tiny.run(plain).frames)
-    assert graphs
+    assert backend.frame_count
 
 
 def test_shift():

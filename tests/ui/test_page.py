@@ -19,7 +19,7 @@ playwright = pytest.importorskip("playwright.sync_api")
 expect = playwright.expect
 expect.set_options(timeout=30_000)
 
-from lightx2v_xpu.ui import serve  # noqa: E402
+from lightx2v_xpu.ui import markup, serve  # noqa: E402
 from lightx2v_xpu.ui.jobs import Cancelled, Jobs  # noqa: E402
 
 
@@ -145,8 +145,6 @@ def test_it_stays_on_this_machine(page, server, outside_requests):
 
 
 def test_text_in_a_message_stays_text():
-    from lightx2v_xpu.ui import markup
-
     assert "<img" not in markup.notice("<img src=x>") + markup.header("<img src=x>", "")
 
 
