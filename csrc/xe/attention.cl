@@ -139,8 +139,7 @@ INLINE float usual_path(Scores* scores, Rows* rows, const Stream* stream, Tile r
 // Scores stay in natural units until the shift is off them: log2(e) would overflow a mask's lowest value.
 INLINE float careful_path(Scores scores, Rows* rows, const Stream* stream, Tile run, const Mask* mask, bool edge) {
   float sum = 0;
-  int t = 0;
-  NO_UNROLL do {
+  NO_UNROLL for (int t = 0; t < RUN_TILES; t++) {
     Tile tile = later(run, t);
     if (!KEEPS_SCORES) {
       recall_query(stream, rows->query, run);
@@ -151,16 +150,15 @@ INLINE float careful_path(Scores scores, Rows* rows, const Stream* stream, Tile 
     UNROLL for (int i = 0; i < TILE_KEYS; i++) s[i] *= rows->factor;
     if (edge) apply_mask(s, mask, tile);
     if (raise_shift(rows, s) && t > 0) {
-      t = 0;  // the run's earlier weights are stale
+      t = -1;  // start again, since the run's earlier weights are stale
       sum = 0;
     } else {
       UNROLL for (int i = 0; i < TILE_KEYS; i++) s[i] -= rows->shift;
       int8 p = weigh(s, M_LOG2E_F, 0);
       UNROLL for (int j = 0; j < TILE_KEYS / 2; j++) sum += widen(p[j]) + widen(p[j] >> 16);
       set_weights(&rows->weights, stream, tile, p);
-      t++;
     }
-  } while (t < RUN_TILES);
+  }
   return sum;
 }
 
@@ -178,7 +176,7 @@ INLINE void attend_run(Rows* rows, const Stream* stream, Tile run, const Mask* m
 }
 
 // Strides are in bytes. A pointer that is not used may be anything.
-LARGE_REGISTER_FILE __attribute__((intel_reqd_sub_group_size(LANES), reqd_work_group_size(QUERY_BLOCK, 1, 1)))
+__attribute__((intel_reqd_sub_group_size(LANES), reqd_work_group_size(QUERY_BLOCK, 1, 1)))
 kernel void attention(const global char* q, const global char* k, const global char* v, global char* out,
                       global float* lse, const global char* mask_base, const global int* index,
                       const global int* counts, const global int* key_end, const global float* q_scale,

@@ -7,12 +7,9 @@
 #ifdef TWIN
 #include "software.h"
 #define UNROLL NO_UNROLL  // compiles several times sooner on a CPU
-#define LARGE_REGISTER_FILE
 #else
 #include "builtins.h"
 #define UNROLL _Pragma("unroll")
-// Also asked for by a build option, which some SYCL runtimes drop.
-#define LARGE_REGISTER_FILE __attribute__((annotate("num-thread-per-eu 4")))
 #endif
 
 #define INLINE static inline __attribute__((always_inline))

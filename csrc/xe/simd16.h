@@ -56,7 +56,8 @@ INLINE void recall_query(const Stream* stream, int8* query, Tile tile) {
 
 // Two int8 channels load, and multiply, in the place of one 16-bit channel.
 INLINE Scores score(const Stream* stream, Tile tile, const int8* query) {
-  Scores scores = {0};
+  Scores scores;
+  scores.part[0] = scores.part[1] = 0;
   UNROLL for (int strip = 0; strip < K_STRIPS; strip++) {
     short8 k[4];  // two blocks of channels, of twice 8 keys each
     intel_sub_group_2d_block_read_16b_16r16x2c(SURFACE_OF(stream->k, stream->k.rows),

@@ -101,7 +101,8 @@ INLINE void read_batch(Operand* batch, const Stream* stream, const local StagedT
 
 INLINE Scores score(const Stream* stream, Tile tile, const int8* query) {
   const local StagedTile* tiles = stream->shared->staged[tile.step & 1][tile.place].k[0];
-  Scores scores = {0};
+  Scores scores;
+  scores.part[0] = scores.part[1] = 0;
   UNROLL for (int first = 0; first < 2 * QK_TILES; first += K_BATCH) {
     Operand k[K_BATCH];
     read_batch(k, stream, tiles + first, K_BATCH);

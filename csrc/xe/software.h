@@ -1,16 +1,16 @@
 // The built-ins of builtins.h in plain OpenCL C, as the Khronos specifications define them.
 //
 // The twin includes this file. Without -DTWIN it compiles by itself, to be linked with the shipped SPIR-V.
-// A 2D block operation that breaks one of the specification's restrictions reads and writes NaN.
+// A block operation that breaks one of its specification's restrictions reads and writes NaN.
 
 #pragma OPENCL EXTENSION cl_khr_fp16 : enable
 
 #define BUILTIN __attribute__((overloadable, noinline))
 #define HELPER static inline __attribute__((overloadable, always_inline))
+#define POISON 0x7fff  // NaN in both formats
 #define EACH(i, count) _Pragma("unroll") for (int i = 0; i < (count); i++)
 #define LOOP(i, count) _Pragma("nounroll") for (int i = 0; i < (count); i++)
-// Not from get_sub_group_local_id(): the CPU runtime fails on a built-in variable that two linked modules use.
-#define SELF ((int)get_local_id(0) % LANES)
+#define SELF ((int)get_sub_group_local_id())
 
 // ---- cl_intel_subgroup_matrix_multiply_accumulate ----
 
@@ -81,7 +81,6 @@ SPLIT_MAD(i8, 32, int)
 
 #if LANES == 16
 #define SURFACE global void *base, int width, int height, int pitch, int2 coord
-#define POISON 0x7fff  // NaN in both formats
 #define MAX_EXTENT (1 << 24)
 #define IS_LEGAL                                                                                \
   ((ulong)base % 64 == 0 && width >= 64 && width <= MAX_EXTENT && width % 4 == 0 && height > 0 && \
@@ -108,28 +107,39 @@ BUILTIN void intel_sub_group_2d_block_write_16b_8r16x1c(SURFACE, private ushort*
 BUILTIN void intel_sub_group_2d_block_prefetch_16b_32r16x2c(SURFACE) {}
 #endif
 
-// ---- cl_intel_bfloat16_conversions and cl_intel_subgroup_local_block_io ----
+// ---- cl_intel_subgroup_local_block_io ----
 
-// In SPIR-V these are instructions, which the CPU runtime has. Its compiler for source does not offer them.
-#ifdef TWIN
-#define intel_convert_bfloat16_as_ushort round_to_bf16
-#define intel_sub_group_block_read8 read_block
-#define intel_sub_group_block_read_us8 read_block
-#define intel_sub_group_block_write8 write_block
+// Under names of their own, to which tools/xe/linked.py changes the shipped calls: compilers take the real ones
+// for instructions, which the CPU runtimes of 2025 lack or get wrong.
+#define intel_sub_group_block_read8 local_sub_group_block_read8
+#define intel_sub_group_block_read_us8 local_sub_group_block_read_us8
+#define intel_sub_group_block_write8 local_sub_group_block_write8
 
-HELPER ushort round_to_bf16(float x) {
-  return isnan(x) ? 0x7fc0 : (as_uint(x) + 0x7fff + (as_uint(x) >> 16 & 1)) >> 16;
-}
-
-#define READ_BLOCK(Element)                            \
-  HELPER Element##8 read_block(const local Element* p) { \
-    Element##8 elements;                               \
-    EACH(i, 8) elements[i] = p[i * LANES + SELF];      \
-    return elements;                                   \
+#define IS_ALIGNED(p) ((ulong)(p) % 16 == 0)
+#define BLOCK_READ(name, Element, count)                                         \
+  BUILTIN Element##count local_sub_group_block_##name(const local Element* p) {  \
+    Element##count elements;                                                     \
+    EACH(i, count) elements[i] = IS_ALIGNED(p) ? p[i * LANES + SELF] : POISON;   \
+    return elements;                                                             \
   }
 
-READ_BLOCK(uint)
-READ_BLOCK(ushort)
+BLOCK_READ(read4, uint, 4)
+BLOCK_READ(read8, uint, 8)
+BLOCK_READ(read_us8, ushort, 8)
 
-HELPER void write_block(local uint* p, uint8 elements) { EACH(i, 8) p[i * LANES + SELF] = elements[i]; }
+BUILTIN void local_sub_group_block_write8(local uint* p, uint8 elements) {
+  EACH(i, 8) p[i * LANES + SELF] = IS_ALIGNED(p) ? elements[i] : POISON;
+}
+
+// Likewise: they take a sub-group's barrier in SPIR-V for the work-group's. On a CPU the lanes run in step.
+BUILTIN void lock_step_barrier(cl_mem_fence_flags flags, memory_scope scope) {}
+
+// ---- cl_intel_bfloat16_conversions ----
+
+// In SPIR-V this is an instruction, which the CPU runtime has. Its compiler for source does not offer it.
+#ifdef TWIN
+#define intel_convert_bfloat16_as_ushort round_to_bf16
+HELPER ushort round_to_bf16(float x) {
+  return isnan(x) ? POISON : (as_uint(x) + 0x7fff + (as_uint(x) >> 16 & 1)) >> 16;
+}
 #endif

@@ -17,23 +17,24 @@ from lightx2v_xpu.backends.xe.variants import VARIANTS, Variant
 from tools.xe import spirv
 
 BY_NAME = {variant.name: variant for variant in VARIANTS}
-# Read as OpenCL 1.2, which is the default, a sub-group's barrier becomes the whole work-group's.
-OPENCL = "CL2.0"
-OPTIONS = f"-cl-std={OPENCL}"
+# Calls that would become instructions again, and software.h's names for them, of the same length.
+RENAMED = {b"intel_sub_group_block_": b"local_sub_group_block_", b"sub_group_barrier": b"lock_step_barrier"}
 
 
 def link(variant: Variant) -> bytes:
     """Through LLVM, because Debian 12's spirv-link does not know the bfloat16 instructions."""
-    with tempfile.NamedTemporaryFile(suffix=".bc") as shipped:
-        read = [spirv.TRANSLATOR, "-r", f"--spirv-target-env={OPENCL}", str(variant.spirv), "-o", shipped.name]
-        subprocess.run(read, check=True)
+    bitcode = subprocess.check_output([spirv.TRANSLATOR, "-r", "--spirv-target-env=CL2.0", variant.spirv, "-o", "-"])
+    for name, in_software in RENAMED.items():
+        bitcode = bitcode.replace(name, in_software)
+    with tempfile.NamedTemporaryFile(buffering=0) as shipped:
+        shipped.write(bitcode)
         with_shipped = ("-Xclang", "-mlink-bitcode-file", "-Xclang", shipped.name)
         return spirv.translate("software.h", [*variant.options, *with_shipped])
 
 
 class LinkedTwin(twin.Twin):
     def build(self, variant: Variant) -> c_void_p:
-        return self.launcher.build(self.queue(), link(variant), OPTIONS)
+        return self.launcher.build(self.queue(), link(variant), "")
 
 
 class LinkedBackend(XeBackend):

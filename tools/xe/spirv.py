@@ -13,7 +13,8 @@ CLANG, TRANSLATOR = "clang-15", "llvm-spirv-15"
 # The driver optimises, for the device in hand.
 FRONT_END = ("-target", "spir64", "-c", "-emit-llvm", "-O2", "-Xclang", "-disable-llvm-passes", "-Werror")
 EXTENSIONS = "--spirv-ext=+SPV_INTEL_subgroups,+SPV_INTEL_bfloat16_conversion"
-HEADER_WORDS, OP_FUNCTION, OP_LABEL = 5, 54, 248
+# From the SPIR-V specification.
+HEADER_WORDS, OP_ENTRY_POINT, OP_DECORATE, USER_SEMANTIC = 5, 15, 71, 5635
 
 
 def missing() -> str | None:
@@ -26,26 +27,26 @@ def translate(source: str, options: Sequence[str]) -> bytes:
     """SPIR-V for a file in csrc/xe. The name is relative because it ends up in the module."""
     command = [CLANG, *FRONT_END, *options, "-x", "cl", source, "-o", "-"]
     bitcode = subprocess.check_output(command, cwd=SOURCES)
-    return _declarations_first(subprocess.check_output([TRANSLATOR, EXTENSIONS, "-", "-o", "-"], input=bitcode))
-
-
-def _declarations_first(module: bytes) -> bytes:
-    """SPIR-V wants functions without a body before the rest, but the translator puts an annotated kernel first."""
-    words = array("I", module)
-    starts, defined, at = [], set(), HEADER_WORDS
-    while at < len(words):
-        length, opcode = divmod(words[at], 2**16)
-        if opcode == OP_FUNCTION:
-            starts.append(at)
-        elif opcode == OP_LABEL:
-            defined.add(starts[-1])
-        at += length
-    functions = sorted(zip(starts, [*starts[1:], at], strict=True), key=lambda span: span[0] in defined)
-    return b"".join(words[start:end].tobytes() for start, end in [(0, starts[0]), *functions])
+    return subprocess.check_output([TRANSLATOR, EXTENSIONS, "-", "-o", "-"], input=bitcode)
 
 
 def build(variant: Variant) -> bytes:
-    return translate("attention.cl", variant.options)
+    return _with_large_register_file(translate("attention.cl", variant.options))
+
+
+def _with_large_register_file(module: bytes) -> bytes:
+    """Ask for it in the module too, since some SYCL runtimes drop build options.
+
+    OpenCL C has an attribute for this, but the translator makes an invalid module of it.
+    """
+    words, at = array("I", module), HEADER_WORDS
+    while (opcode := words[at] % 2**16) != OP_DECORATE:
+        if opcode == OP_ENTRY_POINT:
+            kernel = words[at + 2]
+        at += words[at] >> 16
+    operands = [kernel, USER_SEMANTIC, *array("I", b"num-thread-per-eu 4\0")]
+    words[at:at] = array("I", [(1 + len(operands)) << 16 | OP_DECORATE, *operands])
+    return words.tobytes()
 
 
 def main() -> None:

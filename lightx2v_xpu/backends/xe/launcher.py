@@ -113,7 +113,7 @@ class Launcher:
         self.call(name, *arguments, ctypes.byref(created))
         return created
 
-    def build(self, queue: c_void_p, spirv: bytes, options: str = "") -> c_void_p:
+    def build(self, queue: c_void_p, spirv: bytes, options: str) -> c_void_p:
         return self.create("xe_build", queue, spirv, c_size_t(len(spirv)), options.encode())
 
     def launch(self, queue: c_void_p, kernel: c_void_p, groups: range, group_size: int, arguments: Arguments) -> None:
