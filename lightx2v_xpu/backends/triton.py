@@ -3,9 +3,10 @@
 import contextvars
 from functools import cache
 from importlib.util import find_spec
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
+from packaging.version import Version
 from torch import Tensor
 
 from lightx2v_xpu.backends.contract import Backend, Call, Result, count_blocks, empty_result, readable
@@ -18,16 +19,9 @@ LAUNCH_FLOPS = {"xpu": 1e12, "cuda": 5e11, "cpu": 1e12}
 
 
 class Gpu(NamedTuple):
-    hopper: bool
+    family: Literal["xmx", "hopper", "interpreter", "other"]
     launch_flops: float
-
-
-@cache
-def gpu(device: torch.device) -> Gpu:
-    if device.type != "cuda":
-        return Gpu(False, LAUNCH_FLOPS[device.type])
-    found = torch.cuda.get_device_properties(device)
-    return Gpu(found.major == 9 and not torch.version.hip, LAUNCH_FLOPS["cuda"] * found.multi_processor_count)
+    options: dict[str, str]
 
 
 class Tiling(NamedTuple):
@@ -35,27 +29,38 @@ class Tiling(NamedTuple):
     keys: int
     warps: int
     stages: int
-    options: tuple[tuple[str, Any], ...] = ()
 
 
-def tiling(call: Call, width: int) -> Tiling:
+@cache
+def gpu(device: torch.device) -> Gpu:
+    import triton
+
+    flops = LAUNCH_FLOPS[device.type]
+    if device.type == "cpu":
+        return Gpu("interpreter", flops, {})
+    found = torch.get_device_module(device).get_device_properties(device)
+    if device.type == "cuda":
+        hopper = found.major == 9 and not torch.version.hip
+        return Gpu("hopper" if hopper else "other", flops * found.multi_processor_count, {})
+    # Intel's Triton leaves the matrix engines of the 8-lane GPUs unused.
+    large_registers = "256" if Version(triton.__version__).release >= (3, 6) else "large"
+    return Gpu("xmx" if min(found.sub_group_sizes) >= 16 else "other", flops, {"grf_mode": large_registers})
+
+
+def tiling(call: Call, width: int, family: str) -> Tiling:
     """A fixed table rather than an autotuner, so that a new shape costs no tuning and results repeat.
 
     Under a block list, or with int8 scales, a tile may not span two blocks.
     """
-    device = call.q.device
     by_block = call.blocks is not None or call.scales is not None
-    if device.type == "xpu":
-        large_registers = (("grf_mode", "256"),)
-        if width > 128:
-            return Tiling(64, 32, 8, 2, large_registers)
-        if width < 128:
-            return Tiling(128, 64, 8, 3, large_registers)
-        return Tiling(128, 32, 8, 2, large_registers) if by_block else Tiling(256, 32, 16, 2, large_registers)
-    if device.type == "cpu":
+    if family == "interpreter":
         return Tiling(128, 64, 4, 1)
-    if not gpu(device).hopper or width > 128:
-        return Tiling(64, 32, 4, 2)
+    if family == "other" or width > 128:
+        return Tiling(64, 32, 8 if call.q.is_xpu else 4, 2)
+    if family == "xmx":
+        if width < 128:
+            return Tiling(128, 64, 8, 3)
+        return Tiling(128, 32, 8, 2) if by_block else Tiling(256, 32, 16, 2)
     if width < 128 and not by_block and call.v.dtype not in FIXED_SHIFT_DTYPES:
         return Tiling(64, 128, 4, 2)
     return Tiling(128, 64, 4, 3 if width < 128 or call.scales is not None else 2)
@@ -98,7 +103,8 @@ def launch(call: Call) -> Result:
     batch, queries, heads, dim = call.q.shape
     keys, kv_heads = call.k.shape[1:3]
     width = max(triton.next_power_of_2(dim), 32)
-    tile = tiling(call, width)
+    family, launch_flops, options = gpu(call.q.device)
+    tile = tiling(call, width, family)
     # The kernel takes row maxima before scaling, which is right only for a scale that is not negative.
     q, k, v = map(_describable, (-call.q if call.scale < 0 else call.q, call.k, call.v))
     mask = call.mask.view(torch.uint8) if call.mask is not None and call.mask.dtype == torch.bool else call.mask
@@ -108,7 +114,7 @@ def launch(call: Call) -> Result:
 
     triton.set_allocator(lambda size, _alignment, _stream: q.new_empty(size, dtype=torch.int8))
     programs = batch * heads * count_blocks(queries, tile.rows)
-    launches = int(4 * programs * tile.rows * keys * width / gpu(q.device).launch_flops) + 1
+    launches = int(4 * programs * tile.rows * keys * width / launch_flops) + 1
     share = count_blocks(programs, launches)
     for first in range(0, programs, share):
         attention[(min(share, programs - first),)](
@@ -116,7 +122,7 @@ def launch(call: Call) -> Result:
             first, queries, keys, heads, heads // kv_heads, abs(call.scale),
             D=dim, CAUSAL=call.causal, FIXED_SHIFT=v.dtype in FIXED_SHIFT_DTYPES,
             BLOCK_M=tile.rows, BLOCK_N=tile.keys, BLOCK_D=width,
-            num_warps=tile.warps, num_stages=tile.stages, **dict(tile.options),
+            num_warps=tile.warps, num_stages=tile.stages, **options,
         )  # fmt: skip
     return Result(out, lse)
 

@@ -59,3 +59,16 @@ def test_a_long_call_is_split_into_launches(target):
     assert launches.call_count > 2
     assert torch.equal(split.out, whole.out)
     assert torch.equal(split.lse, whole.lse)
+
+
+@pytest.mark.parametrize(
+    ("version", "lanes", "family", "registers"),
+    [("3.4.0", [16, 32], "xmx", "large"), ("3.6.0+git1", [16, 32], "xmx", "256"), ("3.8.0", [8, 16], "other", "256")],
+)
+def test_intel_launch_options(target, version, lanes, family, registers):
+    with (
+        mock.patch("triton.__version__", version),
+        mock.patch.object(torch.xpu, "get_device_properties", return_value=mock.Mock(sub_group_sizes=lanes)),
+    ):
+        found = triton.gpu.__wrapped__(torch.device("xpu", 0))
+    assert (found.family, found.options) == (family, {"grf_mode": registers})
