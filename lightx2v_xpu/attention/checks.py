@@ -43,7 +43,7 @@ def check_inputs(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> None:
     if mask.device != q.device:
         raise ValueError(f"mask must be on q's device, {q.device}; got {mask.device}")
     full = score_shape(q, k)
-    if mask.ndim > 4 or any(m != 1 and m != n for m, n in zip(mask.shape[::-1], full[::-1], strict=False)):
+    if mask.ndim > 4 or any(m != 1 and m != n for m, n in zip(mask.shape, full[4 - mask.ndim :], strict=True)):
         raise ValueError(f"mask {tuple(mask.shape)} does not broadcast to [batch, heads, queries, keys] = {full}")
 
 
