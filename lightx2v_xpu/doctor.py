@@ -9,7 +9,7 @@ import torch
 from lightx2v_xpu import backends
 from lightx2v_xpu.attention import exact
 from lightx2v_xpu.attention.choice import machine
-from lightx2v_xpu.attention.choice.chooser import LEAD, Chooser, undisturbed
+from lightx2v_xpu.attention.choice.chooser import CANDIDATES, LEAD, Chooser, undisturbed
 from lightx2v_xpu.attention.choice.contest import contest
 from lightx2v_xpu.attention.choice.kinds import Variant
 from lightx2v_xpu.attention.choice.probe import flops, typical
@@ -100,8 +100,8 @@ def _examine_device(findings: DeviceFindings, chooser: Chooser, full: bool, rese
     findings.cache, findings.remembered = str(chooser.store.path), chooser.remembered()
     usable = {name: BackendFindings(name, backends.get(name).describe(device)) for name in (*chooser.kernels, "torch")}
     findings.backends = [
-        *(BackendFindings(name, missing=why) for name, why in chooser.missing.items()),
-        *usable.values(),
+        usable.get(name) or BackendFindings(name, missing=chooser.missing.get(name) or _not_for_here(name))
+        for name in dict.fromkeys((*chooser.kernels, *backends.NAMES))
     ]
     for dtype in DTYPES:
         for name in chooser.kernels:
@@ -117,6 +117,10 @@ def _examine_device(findings: DeviceFindings, chooser: Chooser, full: bool, rese
             usable[name].faults[f"{plain}, {call.q.shape[1]} tokens"] = str(verdict.fault)
         for name, seconds in standings.seconds.items():
             usable[name].tflops[str(dtype).removeprefix("torch.")] = flops(call) / seconds / 1e12
+
+
+def _not_for_here(name: str) -> str:
+    return f"it is for {' and '.join(kind for kind, names in CANDIDATES.items() if name in names)} devices"
 
 
 def lines(findings: Findings) -> Iterator[str]:

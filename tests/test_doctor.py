@@ -17,7 +17,8 @@ def test_json_holds_versions_checks_and_speeds(capsys):
     findings = json.loads(capsys.readouterr().out)
     assert findings["versions"]["torch"] == torch.__version__
     (device,) = findings["devices"]
-    kernel, pytorch = device["backends"]
+    xe, kernel, pytorch = (next(b for b in device["backends"] if b["name"] == name) for name in ("xe", "cpu", "torch"))
+    assert xe["missing"] == "it is for xpu devices"
     assert (kernel["missing"], kernel["faults"]) == (backends.get("cpu").missing(CPU), {})
     assert kernel["missing"] or "bfloat16, head dim 16, block lists" in kernel["passed"]
     assert set(pytorch["tflops"]) == {"float16", "bfloat16"}

@@ -1,7 +1,7 @@
 // The built-ins of builtins.h in plain OpenCL C, as the Khronos specifications define them.
 //
 // The twin includes this file. Without -DTWIN it compiles by itself, to be linked with the shipped SPIR-V.
-// A block operation that breaks one of its specification's restrictions reads and writes NaN.
+// A block read or write that breaks one of its specification's restrictions gives NaN.
 
 #pragma OPENCL EXTENSION cl_khr_fp16 : enable
 
@@ -56,8 +56,8 @@ MAD(i8, 32, int)
 #define MAX_WORK_ITEMS 65536
 global int4 halves[MAX_WORK_ITEMS];
 
-// Pairs are the hardware's choice, so these are odd ones: sub-groups two apart, the higher one first.
-// The barriers need every sub-group of the work-group to multiply.
+// Only linked binaries get here. Pairs are the hardware's choice, so these are odd ones: sub-groups two apart, the
+// higher one first. The barriers need every sub-group of the work-group to multiply.
 HELPER int8 join_halves(int4 own) {
   size_t item = get_global_id(0) % MAX_WORK_ITEMS;
   halves[item] = own;
@@ -107,7 +107,7 @@ BUILTIN void intel_sub_group_2d_block_write_16b_8r16x1c(SURFACE, private ushort*
 BUILTIN void intel_sub_group_2d_block_prefetch_16b_32r16x2c(SURFACE) {}
 #endif
 
-// ---- cl_intel_subgroup_local_block_io ----
+// ---- cl_intel_subgroup_local_block_io, and the sub-group barrier ----
 
 // Under names of their own, to which tools/xe/linked.py changes the shipped calls: compilers take the real ones
 // for instructions, which the CPU runtimes of 2025 lack or get wrong.

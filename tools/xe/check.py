@@ -26,7 +26,7 @@ EXTENSIONS = {
     b"SPV_INTEL_bfloat16_conversion": "cl_intel_bfloat16_conversions",
 }
 # The most, for each dpas on the usual path.
-BUDGETS = {
+BUDGETS: dict[tuple[str, str], dict[str, float]] = {
     ("simd16-bf16-128", "bmg-g21"): {"others": 4, "loads": 0.3},
     ("simd16-bf16-128", "bmg-g31"): {"others": 4, "loads": 0.3},
     ("simd8-paired-bf16-128", "dg2"): {"others": 8},

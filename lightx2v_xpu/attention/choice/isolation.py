@@ -87,9 +87,8 @@ def _describe(status: int) -> str:
 
 def _child() -> None:
     folder = Path(sys.argv[1])
-    faulthandler.dump_traceback_later(
-        START_LIMIT + TIME_LIMIT + GRACE, exit=True
-    )  # In case the parent is gone by then.
+    # In case the parent is gone by then.
+    faulthandler.dump_traceback_later(START_LIMIT + TIME_LIMIT + GRACE, exit=True)
     backend_class, variant, device = pickle.loads((folder / "task").read_bytes())
     torch.zeros(1, device=device).item()
     (folder / "started").touch()
