@@ -150,9 +150,12 @@ def test_every_output_element_is_written(target):
 def test_offsets_past_32_bits(target, far):
     """The buffer is 4 GB of address space, of which only the rows in use are touched."""
     axis = ("batch", "tokens", "heads").index(far)
-    if target.device.type == "xpu" and target.backend.name != "xe":
+    try:
+        buffer = torch.empty(2**31 + 2**20, dtype=target.dtype, device=target.device)
+    except RuntimeError:
+        if target.device.type != "xpu":
+            raise
         pytest.skip("some Arc cards refuse one allocation over 4 GB")
-    buffer = torch.empty(2**31 + 2**20, dtype=target.dtype, device=target.device)
     strides = [4096, 512, 64, 1]
     strides[axis] = 2**30 + 2**14
     views = (buffer.as_strided((3, 3, 3, 64), strides, offset) for offset in (0, 2**15, 2**16))
