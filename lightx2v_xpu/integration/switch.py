@@ -45,11 +45,6 @@ def disable_xpu_sdp(model_or_pipe: Any) -> None:
                 watch.remove()
 
 
-def is_enabled(model_or_pipe: Any) -> bool:
-    modules = (module for model in denoisers(model_or_pipe).values() for module in attention_modules(model).values())
-    return any(layer_of(module.processor) for module in modules)
-
-
 def _enable(model: Any, tolerance: float, backend: str | None, steps: Steps | None) -> None:
     # Layers and hooks are reused, so that new settings recompile nothing.
     watch = vars(model).get("xpu_watch") or vars(model).setdefault("xpu_watch", Watch(model))

@@ -11,9 +11,14 @@ from diffusers.models.attention_processor import Attention, IPAdapterAttnProcess
 from diffusers.models.transformers.transformer_wan import WanAttnProcessor
 
 from lightx2v_xpu import XPUAttnProcessor, disable_xpu_sdp, enable_xpu_sdp, report
-from lightx2v_xpu.integration import is_enabled
+from lightx2v_xpu.integration.targets import attention_modules, denoisers
 from tests.integration.checks import assert_as_accurate
 from tests.integration.families import build, wan_call, wan_pipeline
+
+
+def is_enabled(target):
+    modules = (module for model in denoisers(target).values() for module in attention_modules(model).values())
+    return any(isinstance(module.processor, XPUAttnProcessor) for module in modules)
 
 
 def pickled(thing):
