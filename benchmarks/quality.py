@@ -17,6 +17,7 @@ import argparse
 import functools
 import json
 import statistics
+import time
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -80,15 +81,21 @@ def make_clip(args: argparse.Namespace, run: Run, prompt: int) -> None:
     if run.tolerance is not None:
         enable_xpu_sdp(pipe, tolerance=run.tolerance, backend=args.backend)
     steps.EXACT_SHARE = run.share
-    video = generate(pipe, Settings(assets.EXAMPLES[prompt], seed=prompt), lambda *_: None, rescue=None)
+    # One thread's processor time is what an idle machine would take, so other jobs do not count.
+    clock = time.process_time if (args.device, args.threads) == ("cpu", 1) else time.perf_counter
+    marks: list[float] = []
+    video = generate(
+        pipe, Settings(assets.EXAMPLES[prompt], seed=prompt), lambda *_: marks.append(clock()), rescue=None
+    )
+    seconds = marks[-1] - marks[0]
     machine = {**hardware(torch.device(args.device)), **versions(), "jobs": args.jobs, "threads": args.threads}
 
     def save(path: Path) -> None:
         with path.open("wb") as file:
-            np.savez(file, frames=video.frames, seconds=sum(video.step_seconds), machine=json.dumps(machine))
+            np.savez(file, frames=video.frames, seconds=seconds, machine=json.dumps(machine))
 
     write_whole(clip_file(args.folder, run, prompt), save)
-    print(f"{run.name}, prompt {prompt}: {video.seconds:.1f} s", flush=True)
+    print(f"{run.name}, prompt {prompt}: steps took {seconds:.1f} s", flush=True)
 
 
 def generate_clips(args: argparse.Namespace) -> None:
