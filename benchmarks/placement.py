@@ -3,7 +3,8 @@
     python -m benchmarks.placement [CASE ...] [--small] [--backend NAME]
 
 Each case prints one line of JSON. A step is one transformer pass, without guidance; its time is the
-fastest after the first. `--small` runs the same code on toy sizes, on any device.
+fastest after the first. The bf16 14B cases take 40 GB of host memory. `--small` runs the same code on toy sizes,
+on any device.
 """
 
 import argparse

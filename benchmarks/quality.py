@@ -1,13 +1,12 @@
 """What the plugin does to the bundled model's videos, over its ten example prompts.
 
-    python -m benchmarks.quality generate exact tolerance early int8 [--jobs N]
+    python -m benchmarks.quality generate exact tolerance early [--jobs N]
     python -m benchmarks.quality score
     python -m benchmarks.quality draw docs/images/tolerance.png
 
 exact       stock bf16 and exact mode, each against an fp32 run
 tolerance   each tolerance against exact mode
 early       the share of early steps that run exact
-int8        8-bit linear layers against 16-bit ones
 
 `generate` keeps every clip in --folder, and skips those that are there. `score` compares them and writes
 scores.json, from which `draw` makes the chart.
@@ -44,7 +43,6 @@ class Run(NamedTuple):
     """None is stock attention."""
     share: float = steps.EXACT_SHARE
     dtype: torch.dtype = torch.bfloat16
-    int8: bool = False
 
 
 class Study(NamedTuple):
@@ -62,13 +60,12 @@ STUDIES = {
     "exact": Study(Run("fp32", dtype=torch.float32), [Run("stock bf16"), EXACT], 5),
     "tolerance": Study(EXACT, [within(tolerance) for tolerance in (0.02, 0.05, 0.10)], 10),
     "early": Study(EXACT, [within(0.10, share) for share in (0, 0.1, 0.2, 0.5)], 5),
-    "int8": Study(EXACT, [Run("int8 layers", 0.0, int8=True)], 3),
 }
 
 
 @functools.cache
-def pipeline(device: str, dtype: torch.dtype, int8: bool) -> Any:
-    return load_pipeline(assets.MODEL, device, dtype=dtype, int8=int8)
+def pipeline(device: str, dtype: torch.dtype) -> Any:
+    return load_pipeline(assets.MODEL, device, dtype=dtype)
 
 
 def clip_file(folder: Path, run: Run, prompt: int) -> Path:
@@ -76,7 +73,7 @@ def clip_file(folder: Path, run: Run, prompt: int) -> Path:
 
 
 def make_clip(args: argparse.Namespace, run: Run, prompt: int) -> None:
-    pipe = pipeline(args.device, run.dtype, run.int8)
+    pipe = pipeline(args.device, run.dtype)
     disable_xpu_sdp(pipe)
     if run.tolerance is not None:
         enable_xpu_sdp(pipe, tolerance=run.tolerance, backend=args.backend)

@@ -51,7 +51,9 @@ def add_model_options(parser: argparse.ArgumentParser, default: str | None, desc
     speed = parser.add_argument_group("speed and memory")
     add_attention_options(speed)
     speed.add_argument("--compile", action="store_true", help="compile the transformer's blocks; slower to start")
-    speed.add_argument("--int8", action="store_true", help="8-bit linear layers; best with --compile")
+    speed.add_argument(
+        "--int8", action="store_true", help="8-bit linear layers, to save memory; slow without --compile"
+    )
     speed.add_argument("--step-cache", type=float, metavar="T", help="skip steps that change little, such as 0.1")
     speed.add_argument("--dtype", choices=("bfloat16", "float16", "float32"), help="default: bfloat16")
     speed.add_argument("--plan", choices=PLANS, help="where weights are kept (default: the fastest that fits)")

@@ -44,7 +44,7 @@ def load_pipeline(
         model: A folder, or a name on the Hugging Face Hub.
         settings: The videos to come. They are checked before any weights are fetched, and planned for.
         transformer: A safetensors or GGUF file to use for the model's transformer; for Wan 2.2, two.
-        int8: Run the transformer's linear layers in 8 bits.
+        int8: Run the transformer's linear layers in 8 bits, which halves their memory. Slow without `compile`.
         step_cache: The threshold of diffusers' first-block cache, such as 0.1.
         shift: The scheduler's flow shift.
     """
