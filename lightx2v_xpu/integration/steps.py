@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 # Early steps settle a video's layout, and an error there changes all that follows. This share of the steps,
-# rounded up, runs exact.
+# rounded up, runs exact. docs/demo-model.md has the PSNR at other shares.
 EXACT_SHARE = 0.2
 
 
