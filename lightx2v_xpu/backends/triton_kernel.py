@@ -134,8 +134,9 @@ def attention(
     # Besides an overflow, the rounding of a vast shift can push every weight to zero.
     sound = tl.min(((tl.sum(tl.abs(acc), 1) + total_p < SUM_LIMIT) & (total_p > 0.5)).to(tl.int32)) == 1
     acc = tl.where(sound, acc, 0.0)
-    total_p = tl.where(sound, total_p, 0.0)
-    shift = tl.where(sound, shift * LN_2, -INF)
+    # As columns these take the layout of the scores. As vectors they take the mask's, and the softmax is done in both.
+    total_p = tl.where(sound, total_p, 0.0)[:, None]
+    shift = tl.where(sound, shift * LN_2, -INF)[:, None]
 
     # The careful loop works in natural units, in which the lowest finite mask value does not overflow.
     for step in tl.range(tl.where(sound, whole, 0), total, num_stages=1):
@@ -158,16 +159,16 @@ def attention(
             else:
                 s += mask.to(tl.float32)
         s = tl.where(allowed, s, -INF)
-        raised = tl.maximum(shift, tl.max(s, 1))
+        raised = tl.maximum(shift, tl.max(s, 1, keep_dims=True))
         finite = tl.where(raised == -INF, 0.0, raised)
         decay = tl.exp2((shift - finite) * LOG2_E)
-        weights = tl.exp2((s - finite[:, None]) * LOG2_E).to(V.dtype.element_ty)
-        total_p = total_p * decay + tl.sum(weights.to(tl.float32), 1)
-        acc = tl.dot(weights, v, acc * decay[:, None])
+        weights = tl.exp2((s - finite) * LOG2_E).to(V.dtype.element_ty)
+        total_p = total_p * decay + tl.sum(weights.to(tl.float32), 1, keep_dims=True)
+        acc = tl.dot(weights, v, acc * decay)
         shift = raised
 
     total_p = tl.where(total_p == 0, 1.0, total_p)
     head = b * queries * heads + h
     out_rows = _rows(Out + head * D, heads * D, queries, D, BLOCK_M, BLOCK_D)
-    out_rows.store([m, 0], (acc / total_p[:, None]).to(Out.dtype.element_ty))
-    tl.store(Lse + head + rows.to(tl.int64) * heads, shift + tl.log(total_p), live)
+    out_rows.store([m, 0], (acc / total_p).to(Out.dtype.element_ty))
+    tl.store(Lse + head + rows.to(tl.int64)[:, None] * heads, shift + tl.log(total_p), live[:, None])
