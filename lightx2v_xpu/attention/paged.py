@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -57,37 +58,41 @@ def _check_layout(q: Tensor, pages: Tensor, block_table: Tensor, kv_lens: Tensor
             raise ValueError(f"{name} must be {layout} with B = {q.shape[0]}; got {tuple(x.shape)}")
 
 
-def _check_entries(table: Tensor, lengths: Tensor, pages: int, page_size: int) -> None:
+def _check_entries(table: np.ndarray, lengths: np.ndarray, pages: int, page_size: int) -> None:
     capacity = table.shape[1] * page_size
     if (wrong := (lengths < 0) | (lengths > capacity)).any():
-        b = int(wrong.nonzero()[0])
-        raise ValueError(f"kv_lens[{b}] is {int(lengths[b])}, but block_table holds from 0 to {capacity} keys")
-    used = torch.arange(0, capacity, page_size, device="cpu") < lengths[:, None]
+        b = wrong.argmax()
+        raise ValueError(f"kv_lens[{b}] is {lengths[b]}, but block_table holds from 0 to {capacity} keys")
+    used = np.arange(0, capacity, page_size) < lengths[:, None]
     if (wrong := used & ((table < 0) | (table >= pages))).any():
-        b, i = wrong.nonzero()[0].tolist()
-        raise ValueError(f"block_table[{b}, {i}] is {int(table[b, i])}, but there are {pages} pages")
+        b, i = np.argwhere(wrong)[0]
+        raise ValueError(f"block_table[{b}, {i}] is {table[b, i]}, but there are {pages} pages")
 
 
-def _block_list(q: Tensor, table: Tensor, lengths: Tensor, page_size: int) -> BlockList:
+def _block_list(q: Tensor, table: np.ndarray, lengths: np.ndarray, page_size: int) -> BlockList:
     """Each sample's blocks in the pool. Only its last can be an edge, and `key_end` says where that stops."""
     batch, queries, heads, _ = q.shape
     per_page = page_size // KEY_BLOCK
-    whole, total = lengths // KEY_BLOCK, (lengths + KEY_BLOCK - 1) // KEY_BLOCK
-    place = torch.arange(int(total.max()), device="cpu")
+    whole, total = lengths // KEY_BLOCK, -(-lengths // KEY_BLOCK)
+    place = np.arange(total.max())
     index = (table[:, place // per_page] * per_page + place % per_page) * (place < total[:, None])
-    last = index.gather(1, (total - 1).clamp(min=0)[:, None])[:, 0]
-    key_end = last * KEY_BLOCK + lengths % KEY_BLOCK
-    packed = torch.cat((key_end, torch.stack((whole, total), dim=1).flatten(), index.flatten())).int()
-    key_end, counts, index = packed.to(q.device, non_blocking=True).split([batch, 2 * batch, index.numel()])
-    shape = (batch, heads, count_blocks(queries, QUERY_BLOCK), -1)
-    return BlockList(index.view(batch, 1, 1, -1).expand(shape), counts.view(batch, 1, 1, 2).expand(shape), key_end)
+    key_end = index[np.arange(batch), total - 1] * KEY_BLOCK + lengths % KEY_BLOCK
+    packed = np.concatenate((key_end, np.stack((whole, total), axis=1), index), axis=None, dtype=np.int32)
+    on_device = torch.from_numpy(packed).to(q.device, non_blocking=True)
+    shape = (batch, heads, count_blocks(queries, QUERY_BLOCK))
+    return BlockList(
+        on_device.as_strided((*shape, len(place)), (len(place), 0, 0, 1), 3 * batch),
+        on_device.as_strided((*shape, 2), (2, 0, 0, 1), batch),
+        on_device[:batch],
+    )
 
 
 def _paged_attention(
     q: Tensor, k_pages: Tensor, v_pages: Tensor, block_table: Tensor, kv_lens: Tensor, scale: float, backend: str | None
 ) -> tuple[Tensor, Tensor]:
     pages, page_size = k_pages.shape[:2]
-    table, lengths = block_table.cpu().long(), kv_lens.cpu().long()
+    # For arrays this small, NumPy takes a fraction of the time that torch does.
+    table, lengths = block_table.numpy(force=True), kv_lens.numpy(force=True)
     _check_entries(table, lengths, pages, page_size)
     k, v = (x.flatten(0, 1).expand(q.shape[0], -1, -1, -1) for x in (k_pages, v_pages))
     call = Call(q, k, v, scale)
