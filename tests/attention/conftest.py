@@ -3,7 +3,7 @@ from unittest import mock
 import pytest
 import torch
 
-from lightx2v_xpu.attention.approx import control
+from lightx2v_xpu.attention.approx import control, replay
 
 
 @pytest.fixture
@@ -13,6 +13,10 @@ def device():
 
 @pytest.fixture
 def small_calls_gain():
-    """Let calls small enough for a quick test be approximated."""
-    with mock.patch.object(control, "MIN_TOKENS", 256), mock.patch.dict(control.MIN_FLOPS, clear=True):
+    """Let calls small enough for a quick test be approximated, with no graph left by a test that had other mocks."""
+    with (
+        mock.patch.object(control, "MIN_TOKENS", 256),
+        mock.patch.dict(control.MIN_FLOPS, clear=True),
+        mock.patch.object(replay, "_store", replay.Store()),
+    ):
         yield

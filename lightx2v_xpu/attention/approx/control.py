@@ -130,7 +130,7 @@ def _carry_out(backend: Backend, call: Call, text: Result | None, prepared: Prep
         return Sample(None, Outcome(backend.name, "nothing to gain within the tolerance"))
     for _ in range(ATTEMPTS):
         kept = merge(backend.run(calls[outline.int8]._replace(blocks=chosen.blocks)), kept)
-        estimate = complete(packing, found, chosen, kept, centred_text)
+        estimate = complete(packing, chosen, kept, centred_text)
         error, bound = audit(backend, call, text, found, estimate, tolerance)
         if bound <= tolerance:
             precision = "int8" if outline.int8 else "16-bit"

@@ -66,7 +66,9 @@ def unpack_rows(
     total = tl.exp(kept - top) + tl.exp(rest - top)
     guessed = tl.exp(rest - top) / tl.maximum(total, 1)
     x = tl.load(Kept + (rows * heads + h)[:, None] * D + d, real, 0).to(tl.float32)
-    x += guessed[:, None] * (tl.load(Values + tl.broadcast_to((h * length + m) // QUERY_BLOCK * D + d, ROWS, BLOCK_D), d < D, 0) - x)
+    x += guessed[:, None] * (
+        tl.load(Values + tl.broadcast_to((h * length + m) // QUERY_BLOCK * D + d, ROWS, BLOCK_D), d < D, 0) - x
+    )
 
     target = tl.load(Order + rows, live, 0) * heads + h
     tl.store(Out + target[:, None] * D + d, x, real)

@@ -21,6 +21,10 @@ class Selection(NamedTuple):
     """[H, query blocks, key blocks]"""
     blocks: BlockList
     """What the kernel is to visit."""
+    values: Tensor
+    """[H, query blocks, D]: the mean value of the skipped keys."""
+    log_mass: Tensor
+    """[H, padded Lq]: their estimated mass."""
 
 
 class Estimate(NamedTuple):
@@ -38,15 +42,17 @@ class Estimate(NamedTuple):
 def select_blocks(packing: Packing, found: Survey, plan: Plan, earlier: Selection | None = None) -> Selection:
     """The blocks that `plan` keeps, less those that an `earlier` selection has covered."""
     skip = found.importance < plan.threshold[:, None, None]
+    values, log_mass = _stand_ins(found, skip)
+    log_mass = found.spread.unflatten(1, (-1, QUERY_BLOCK)) + (log_mass + plan.gain[:, None])[..., None]
     wanted = (found.blocks.visited if earlier is None else earlier.skip) > skip
-    return Selection(plan, skip, block_list(BlockMap(wanted, found.blocks.whole), packing.call))
+    return Selection(
+        plan, skip, block_list(BlockMap(wanted, found.blocks.whole), packing.call), values, log_mass.flatten(1)
+    )
 
 
-def complete(packing: Packing, found: Survey, chosen: Selection, kept: Result, text: Result | None) -> Estimate:
+def complete(packing: Packing, chosen: Selection, kept: Result, text: Result | None) -> Estimate:
     """Add the stand-ins, and the attention to the text, to the kernel's result for the `kept` blocks."""
-    values, log_mass = _stand_ins(found, chosen.skip)
-    log_mass = found.spread.unflatten(1, (-1, QUERY_BLOCK)) + (log_mass + chosen.plan.gain[:, None])[..., None]
-    out, lse, guessed, size = unpack(kept, values, log_mass.flatten(1), packing.order, packing.call.v.dtype)
+    out, lse, guessed, size = unpack(kept, chosen.values, chosen.log_mass, packing.order, packing.call.v.dtype)
     if text is None:
         return Estimate(out, size, guessed, guessed)
     video = Result(out, lse[None])
