@@ -51,5 +51,5 @@ def sdpa(call: Call) -> torch.Tensor:
         q, k, v, mask, is_causal=call.causal, scale=call.scale, enable_gqa=q.shape[1] != k.shape[1]
     )
     if mask is not None and not out.is_cpu:  # cuDNN, for one, does not give zeros for a row with no allowed key
-        out = out.where(mask.amax(-1, keepdim=True) != (False if mask.dtype == torch.bool else -math.inf), 0)
+        out.masked_fill_(mask.amax(-1, keepdim=True) == (False if mask.dtype == torch.bool else -math.inf), 0)
     return out.transpose(1, 2)
