@@ -1,6 +1,6 @@
 """Draw the records of `lightx2v-xpu bench --json` as speed against the baseline, a panel for each.
 
-python benchmarks/chart.py gpu.json cpu.json --output docs/speed.svg
+python benchmarks/chart.py benchmarks/results/*.json --output docs/images/speed.svg
 """
 
 import argparse
@@ -19,9 +19,9 @@ INCHES_PER_ROW = 0.27
 
 def label(row: dict[str, Any]) -> str:
     case = row["case"]
-    name = (
-        f"Wan 1.3B, {case['layers']} of 30 blocks, {row['subject']['name']}" if case["kind"] == "step" else case["name"]
-    )
+    name = case["name"].replace("tolerance-1", "wan-1").removeprefix("tolerance-")
+    if case["kind"] == "step":
+        name = f"{'block' if case['layers'] == 1 else 'forward'}: {row['subject']['name']}"
     details = (
         case["mask"] and f"{case['mask']} mask",
         case["dtype"],
@@ -35,13 +35,14 @@ def draw(axes: Axes, record: dict[str, Any]) -> None:
     rows, hardware = record["rows"], record["hardware"]
     ratios = [row["ratio"] for row in rows]
     bars = axes.barh(range(len(rows)), ratios, color=[FASTER if ratio >= 1 else SLOWER for ratio in ratios])
-    axes.bar_label(bars, [f"{row['ratio']:.2f}x {row['baseline']['name']}" for row in rows], padding=4, color=FAINT)
+    notes = [f"{row['ratio']:.2f}x {row['baseline']['name']}" for row in rows]
+    axes.bar_label(bars, notes, padding=4, color=FAINT, bbox={"color": "white", "pad": 1})
     axes.set_yticks(range(len(rows)), map(label, rows))
     axes.axvline(1, color="black", linewidth=0.8, linestyle="--", zorder=0.5)
     axes.set(xlim=(0, 1.25 * max(*ratios, 1)), ylim=(len(rows) - 0.4, -0.6))
     axes.spines[["top", "right"]].set_visible(False)
     threads = f", {hardware['threads']} threads" if hardware["device"] == "cpu" else ""
-    axes.set_title(f"{hardware['name']}{threads}, torch {record['versions']['torch']}", loc="left", weight="bold")
+    axes.set_title(f"{hardware['name']}{threads}, torch {record['versions']['torch']}", loc="right", weight="bold")
 
 
 def main() -> None:
