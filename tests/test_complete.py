@@ -8,6 +8,7 @@ import torch
 
 from lightx2v_xpu import backends
 from lightx2v_xpu.backends import xe
+from tools.xe import spirv
 
 pytestmark = pytest.mark.skipif(not os.environ.get("CI"), reason="only CI installs everything")
 
@@ -20,6 +21,10 @@ def test_the_kernel_runs_here(name):
 @pytest.mark.parametrize("family", xe.FAMILIES)
 def test_the_xe_twin_runs_here(family):
     assert xe.XeBackend(family).missing(torch.device("cpu")) is None
+
+
+def test_the_spirv_can_be_rebuilt_here():
+    assert spirv.missing() is None
 
 
 @pytest.mark.parametrize("module", ["gradio", "matplotlib", "playwright", "torchao"])
