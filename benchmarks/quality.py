@@ -57,7 +57,7 @@ def within(tolerance: float, share: float = steps.EXACT_SHARE) -> Run:
 
 EXACT = Run("exact", 0.0)
 STUDIES = {
-    "exact": Study(Run("fp32", dtype=torch.float32), [Run("stock bf16"), EXACT], 5),
+    "exact": Study(Run("fp32", dtype=torch.float32), [Run("stock bf16"), EXACT], 10),
     "tolerance": Study(EXACT, [within(tolerance) for tolerance in (0.02, 0.05, 0.10)], 10),
     "early": Study(EXACT, [within(0.10, share) for share in (0, 0.1, 0.2, 0.5)], 5),
 }
@@ -145,8 +145,9 @@ def draw(args: argparse.Namespace) -> None:
         medians = np.median(values, axis=1)
         each, *_ = axes.plot(labels, values, "o", color=FAINT, markersize=4, alpha=0.6)
         (middle,) = axes.plot(labels, medians, "o-", color=BLUE)
+        offset = (9, 6 if medians[-1] < medians[0] else -14)  # Clear of the line.
         for label, median in zip(labels, medians, strict=True):
-            axes.annotate(form.format(median), (label, median), (9, 6), textcoords="offset points", color=BLUE)
+            axes.annotate(form.format(median), (label, median), offset, textcoords="offset points", color=BLUE)
         axes.legend([each, middle], ["one prompt", "median"], frameon=False)
         axes.set(xlabel="Tolerance", xlim=(-0.3, len(labels) - 0.6))
         axes.set_title(title, loc="left", weight="bold")
