@@ -46,7 +46,7 @@ def forecast(
     backend: Backend, packing: Packing, calls: dict[bool, Call], found: Survey, text: Result | None
 ) -> Forecast:
     """`text` is the attention of the caller's rows to the text keys, with the centre's scores taken off."""
-    _, queries, heads, _ = packing.call.q.shape
+    _, queries, heads, dim = packing.call.q.shape
     rows = scattered(min(max(queries // 2048 * 16, 48), QUERY_BLOCK), queries, packing.order.device)
     blocks, each_head = rows // QUERY_BLOCK, rows[:, None].expand(-1, heads)
     dense = final = attend_rows(backend, calls[False], each_head)
@@ -56,7 +56,7 @@ def forecast(
         final = merge(dense, result_rows(text, packing.order[each_head]))
 
     lse = lse_of(dense)[0].T
-    chunks = head_chunks(lse, len(rows) * packing.k.rows.shape[1])
+    chunks = head_chunks(lse, max(len(rows), dim) * packing.k.rows.shape[1])
     parts = [_rehearse(packing, found, rows, blocks, lse, part) for part in chunks]
     rehearsal = parts[0] if len(parts) == 1 else [torch.cat(x) for x in zip(*parts, strict=True)]
     threshold, gain, skipped, errors, mass = rehearsal

@@ -4,7 +4,6 @@ from importlib.util import find_spec
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from lightx2v_xpu.attention.approx.order import SMALLEST_BOX, compact_order
@@ -113,12 +112,11 @@ def fill(packed: Packed, x: Tensor, order: Tensor, centre: Tensor | None, weight
     """A head at a time, so that the intermediate values stay in cache."""
     order = torch.cat((order, order[-1].expand(packed.rows.shape[1] - len(order))))
     for h in range(x.shape[1]):
-        rows = x[:, h].index_select(0, order).float()
-        if centre is not None:
-            rows -= centre[h]
-        packed.rows[h] = rows
-        packed.means[h] = F.avg_pool2d(rows[None], (SMALLEST_BOX, 1))[0]
-        packed.energy[h] = rows.square().sum(1) if weights is None else rows.square() @ weights[h]
+        ordered = x[:, h].index_select(0, order)
+        rows = ordered.float()
+        packed.rows[h] = ordered if centre is None else rows.sub_(centre[h])
+        torch.mean(rows.unflatten(0, (-1, SMALLEST_BOX)), 1, out=packed.means[h])
+        packed.energy[h] = rows.norm(dim=1).square_() if weights is None else rows.square() @ weights[h]
         if packed.int8 is not None and packed.scales is not None:
             groups = rows.view(packed.scales.shape[1], -1)
             packed.scales[h] = groups.abs().amax(1).clamp(min=1e-30) / INT8_MAX
