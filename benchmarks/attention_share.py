@@ -35,13 +35,14 @@ def main() -> None:
     parser.add_argument("--device")
     args = parser.parse_args()
     torch.manual_seed(0)
-    pipe, shares = load_pipeline(assets.MODEL, args.device), []
+    pipe, shares = load_pipeline(assets.MODEL, args.device), list[float]()
     for seed, prompt in enumerate(assets.EXAMPLES[: args.prompts]):
         for q, k, _ in self_attention_inputs(pipe, Settings(prompt, seed=seed)):
             rows = q[0, torch.randperm(q.shape[1])[:SAMPLED_QUERIES]].float()
             shares += map(mass_share, torch.einsum("qhd,khd->hqk", rows, k[0].float()) / q.shape[-1] ** 0.5)
     levels = (np.arange(12) + 0.5) / 12
-    for name, quantiles in {"quantile": levels, "bundled": np.quantile(shares, levels), **PROFILES}.items():
+    table: dict[str, Any] = {"quantile": levels, "bundled": np.quantile(shares, levels), **PROFILES}
+    for name, quantiles in table.items():
         print(f"{name:10}", *(f"{each:6.1%}" for each in quantiles))
 
 

@@ -8,25 +8,28 @@ Exits with 1 if over 1% of the calls exceed their budget, or any exceeds it by a
 import argparse
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from benchmarks.attention_share import self_attention_inputs
 from lightx2v_xpu import assets, load_pipeline, sdp
 from lightx2v_xpu.attention.approx import control
 from lightx2v_xpu.attention.site import Grid
 from lightx2v_xpu.bench.hard_inputs import HARD_INPUTS
 from lightx2v_xpu.bench.workload import PROFILES, video_qkv
+from lightx2v_xpu.generation import Settings
 from lightx2v_xpu.generation.devices import pick_device
-from tests.dinov2 import Capture, attention_inputs
+from tests.dinov2 import attention_inputs
 
 TOLERANCES = (0.02, 0.05, 0.10)
 GRIDS = {"cpu": ((7, 24, 40), (13, 20, 22)), "gpu": ((13, 30, 45), (17, 34, 40), (31, 24, 42), (7, 45, 80))}
+BUNDLED_GRID = (17, 16, 24)
 FIRST_SEED = 100
 
-Case = tuple[str, tuple[Tensor, ...], Grid | None]
+Case = tuple[str, Sequence[Tensor], Grid | None]
 
 
 def _workloads(device: torch.device, seeds: int) -> Iterator[Case]:
@@ -43,9 +46,9 @@ def video(device: torch.device, seeds: int) -> Iterator[Case]:
 
 def hard(device: torch.device, seeds: int) -> Iterator[Case]:
     rng = torch.Generator(device).manual_seed(FIRST_SEED)
-    for _, inputs, grid in itertools.islice(_workloads(device, seeds), seeds):
+    for _, (q, k, v), grid in itertools.islice(_workloads(device, seeds), seeds):
         for name, change in HARD_INPUTS.items():
-            yield f"synthetic {name}", change(*inputs, rng), grid
+            yield f"synthetic {name}", change(q, k, v, rng), grid
 
 
 def dinov2(device: torch.device, _seeds: int) -> Iterator[Case]:
@@ -56,20 +59,9 @@ def dinov2(device: torch.device, _seeds: int) -> Iterator[Case]:
 def trained(device: torch.device, seeds: int) -> Iterator[Case]:
     """Every self-attention of the bundled model, at every step of a generation."""
     pipe = load_pipeline(assets.MODEL, device)
-    pipe.set_progress_bar_config(disable=True)
-    size = {"num_frames": 65, "height": 256, "width": 384}
-    strides = (pipe.vae_scale_factor_temporal, pipe.vae_scale_factor_spatial, pipe.vae_scale_factor_spatial)
-    frames, height, width = (
-        -(-n // (stride * patch))
-        for n, stride, patch in zip(size.values(), strides, pipe.transformer.config.patch_size, strict=True)
-    )
     for seed, prompt in enumerate(assets.EXAMPLES[:seeds], FIRST_SEED):
-        rng = torch.Generator().manual_seed(seed)
-        with Capture() as capture:
-            pipe(prompt, **size, num_inference_steps=8, guidance_scale=1.0, generator=rng, output_type="latent")
-        for q, k, v in capture.calls:
-            if k.shape[1] == frames * height * width:
-                yield "the bundled model", (q, k, v), (frames, height, width)
+        for inputs in self_attention_inputs(pipe, Settings(prompt, seed=seed)):
+            yield "the bundled model", inputs, BUNDLED_GRID
 
 
 SOURCES = {source.__name__: source for source in (video, hard, dinov2, trained)}

@@ -16,6 +16,8 @@ import threading
 import time
 import timeit
 import traceback
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import diffusers
 import psutil
@@ -23,12 +25,13 @@ import torch
 
 import lightx2v_xpu
 from benchmarks import random_wan
+from lightx2v_xpu.bench.wan import Converter
 from lightx2v_xpu.generation import Settings, devices, generate, offload, planning, weights
 from lightx2v_xpu.generation.devices import GB
 from lightx2v_xpu.generation.placement import placement_of
 
 # name: (transformer, weights, steps, whether to decode, arguments of `place`)
-RUNS = {
+RUNS: dict[str, tuple[str, str, int, bool, dict[str, Any] | None]] = {
     "uncapped": ("1.3b", "bf16", 3, True, {}),
     "12gb": ("1.3b", "bf16", 3, True, {"max_memory": 12}),
     "8gb": ("1.3b", "bf16", 3, True, {"max_memory": 8}),
@@ -49,7 +52,7 @@ class Bench:
     def __init__(self, args: argparse.Namespace) -> None:
         self.small, self.backend, self.device = args.small, args.backend, devices.pick_device(args.device)
         self.gpu = None if self.device.type == "cpu" else torch.get_device_module(self.device)
-        self.size = {"frames": 5, "height": 64, "width": 96} if args.small else {}
+        self.size: dict[str, Any] = {"frames": 5, "height": 64, "width": 96} if args.small else {}
         self.kept: tuple = (None, None)
 
     @functools.cached_property
@@ -83,7 +86,7 @@ class Bench:
             if options is None:
                 pipe.enable_sequential_cpu_offload(device=self.device)
             else:
-                lightx2v_xpu.place(pipe, self.device, size=tuple(self.size.values()) or None, **options)
+                lightx2v_xpu.place(pipe, self.device, size=(5, 64, 96) if self.small else None, **options)
             placing = time.perf_counter() - start
             if self.gpu and name == "step-down":  # As if another program took the memory after planning.
                 devices.cap_memory(self.device, planning.estimate(pipe, 1, 16, 16).weights + GB // 2)
@@ -92,16 +95,16 @@ class Bench:
                 self.gpu.reset_peak_memory_stats(self.device)
             settings = Settings("a cat", steps=steps, guidance=1, **self.size)
             video = generate(pipe, settings, lambda *_: None, rescue=None, decode=decode)
-        placement = placement_of(pipe)
+        plan = placement.plan if (placement := placement_of(pipe)) else None
         needs = planning.estimate(pipe, *(video.metadata[key] for key in ("frames", "height", "width")))
         return {
-            "plan": placement and placement.plan._asdict(),
+            "plan": plan and plan._asdict(),
             "place_s": placing,
             "encode_and_first_step_s": video.step_seconds[0],
             "step_s": min(video.step_seconds[1:]),
             "decode_s": video.seconds - sum(video.step_seconds) if decode else None,
             "frames": video.frames.shape,
-            "estimated_gb": placement and needs.peak(placement.plan.name, placement.plan.tiled) / GB,
+            "estimated_gb": plan and needs.peak(plan.name, plan.tiled) / GB,
             "allocated_gb": self.gpu and self.gpu.max_memory_allocated(self.device) / GB,
             "reserved_gb": self.gpu and self.gpu.max_memory_reserved(self.device) / GB,
             "host_gb": max(host) / GB,
@@ -121,7 +124,11 @@ class Bench:
         exact = x[:1024].float() @ weight.float().T
         plain = torch.nn.functional.linear
         compiled = torch.compile(lambda x, weight: plain(x, weight))
-        ways = {"bf16": (plain, weight), "int8": (plain, quantised), "int8_compiled": (compiled, quantised)}
+        ways: dict[str, tuple[Callable[..., Any], Any]] = {
+            "bf16": (plain, weight),
+            "int8": (plain, quantised),
+            "int8_compiled": (compiled, quantised),
+        }
         return {
             name: {
                 "error": float((linear(x, stored)[:1024] - exact).norm() / exact.norm()),
@@ -131,7 +138,7 @@ class Bench:
             for name, (linear, stored) in ways.items()
         }
 
-    def median_ms(self, function) -> float:
+    def median_ms(self, function: Callable[[], Any]) -> float:
         def finish() -> None:
             function()
             torch.get_device_module(self.device).synchronize(self.device)
@@ -140,7 +147,7 @@ class Bench:
         return 1e3 * statistics.median(timeit.repeat(finish, number=1, repeat=7))
 
 
-def to_int8(model: torch.nn.Module):
+def to_int8(model: Any) -> Converter:
     """Quantise the layers that `load_pipeline(int8=True)` does, in the same way."""
     from torchao.quantization import quantize_
 
@@ -158,14 +165,15 @@ def to_int8(model: torch.nn.Module):
     return convert
 
 
-def to_gguf(model: torch.nn.Module):
+def to_gguf(model: Any) -> Converter:
     """Store the blocks' projections as Q8_0: in each 32 values, an fp16 scale and then int8."""
     from diffusers.quantizers.gguf.utils import GGUFLinear, GGUFParameter
     from gguf import GGMLQuantizationType
 
     for layer in model.blocks.modules():
         if isinstance(layer, torch.nn.Linear):
-            layer.__class__, layer.compute_dtype = GGUFLinear, torch.bfloat16
+            layer.__class__ = GGUFLinear
+            vars(layer)["compute_dtype"] = torch.bfloat16
 
     def convert(name: str, weight: torch.Tensor) -> torch.Tensor:
         if weight.ndim != 2 or not name.startswith("blocks."):
@@ -179,7 +187,7 @@ def to_gguf(model: torch.nn.Module):
 
 
 @contextlib.contextmanager
-def host_peak():
+def host_peak() -> Iterator[list[int]]:
     """Samples of this process's resident memory."""
     process, done = psutil.Process(), threading.Event()
     samples = [process.memory_info().rss]
@@ -196,7 +204,7 @@ def host_peak():
 
 
 @contextlib.contextmanager
-def smaller_host(gigabytes: int | None):
+def smaller_host(gigabytes: int | None) -> Iterator[None]:
     """Show the planner only what a smaller machine would have left."""
     real = devices.host_memory
     if gigabytes:

@@ -137,7 +137,7 @@ def draw(args: argparse.Namespace) -> None:
     scores = json.loads((args.folder / "scores.json").read_bytes())["tolerance"]
     labels = [f"{run.tolerance:.2f}" for run in STUDIES["tolerance"].runs]
     figure = Figure(figsize=(10, 7), layout="constrained")
-    above, below = figure.subfigures(2, height_ratios=(3, 4))
+    above, below = figure.subfigures(2, height_ratios=(3, 4), squeeze=False)[:, 0]
 
     panels = {"psnr": ("PSNR against exact attention, dB", "{:.1f}"), "speedup": ("Speed-up of the steps", "{:.2f}x")}
     for axes, (key, (title, form)) in zip(above.subplots(1, 2), panels.items(), strict=True):

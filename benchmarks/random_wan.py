@@ -1,5 +1,7 @@
 """Wan 2.1 pipelines of the real sizes with random weights, built in seconds and with no download."""
 
+from typing import Any
+
 import diffusers
 import torch
 import transformers
@@ -16,7 +18,9 @@ UMT5_XXL = {"vocab_size": 256384, "d_model": 4096, "d_kv": 64, "d_ff": 10240, "n
 UMT5_SMALL = {"vocab_size": 64, "d_model": 64, "d_kv": 8, "d_ff": 64, "num_layers": 2, "num_heads": 2}
 
 
-def fill(model: torch.nn.Module, dtype: torch.dtype, device: torch.device, convert=lambda name, weight: weight):
+def fill(
+    model: Any, dtype: torch.dtype, device: torch.device, convert: wan.Converter = lambda _, weight: weight
+) -> Any:
     """Draw and convert each weight on `device`, which is quick, and keep it on the host, as loading does."""
     return wan.fill(model, dtype, device, lambda name, weight: convert(name, weight).to("cpu"))
 

@@ -34,7 +34,7 @@ class Optimiser:
     def __init__(self, model: nn.Module, muon_rate: float, adam_rate: float) -> None:
         self.parameters = [p for p in model.parameters() if p.requires_grad]
         self.groups: dict[tuple[int, int], list[Tensor]] = defaultdict(list)
-        others = []
+        others: list[Tensor] = []
         for p in self.parameters:
             shape = len(p), p.numel() // len(p)
             (self.groups[shape] if shape[0] > 1 and shape[1] > THIN else others).append(p)
@@ -54,7 +54,7 @@ class Optimiser:
             nn.utils.clip_grad_norm_(self.parameters, 1.0)
             self.adam.step()
             for (rows, columns), group in self.groups.items():
-                gradient = torch.stack([p.grad.flatten(1) for p in group])
+                gradient = torch.stack([p.grad.flatten(1) for p in group if p.grad is not None])
                 momentum = self.momenta[rows, columns].lerp_(gradient, 0.05)
                 update = _orthogonalise(gradient.lerp_(momentum, 0.95)).float() * max(1, rows / columns) ** 0.5
                 update += 0.02 * torch.stack([p.flatten(1) for p in group])  # weight decay

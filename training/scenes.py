@@ -117,7 +117,7 @@ class Renderer:
         wavelength, height, pointed = self.reliefs[place][:, :, None, None].unbind(1)
         image = torch.lerp(top, bottom, (y / (0.55 * HEIGHT)).clamp(max=1)[..., None])
         for i, colour in enumerate(ridges):
-            crest = HEIGHT * (0.5 + 0.16 * i)
+            crest: Tensor | float = HEIGHT * (0.5 + 0.16 * i)
             for octave, weight in ((1.0, 1.0), (0.43, 0.5)):
                 wave = torch.sin(2 * math.pi * (octave * x / wavelength + self._jitter(len(place), 1, 1)))
                 crest = crest + weight * height * torch.lerp(wave, wave.asin() * 2 / math.pi, pointed)

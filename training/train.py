@@ -15,6 +15,7 @@ import random
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -165,7 +166,7 @@ def train_transformer(pipe: WanPipeline, length: Length) -> None:
 class Probe(nn.Linear):
     """A linear read-out of a block's latest output."""
 
-    def __init__(self, block: nn.Module, outputs: int) -> None:
+    def __init__(self, block: Any, outputs: int) -> None:
         super().__init__(block.attn1.inner_dim, outputs)
         self.seen: list[Tensor] = []
         block.register_forward_hook(lambda _block, _inputs, hidden: self.seen.append(hidden))

@@ -4,6 +4,8 @@ diffusers feeds it four frames at a time through a cache, which is too slow to t
 the same function, provided that the attention blocks add nothing: see `initialise`.
 """
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from diffusers import AutoencoderKLWan
@@ -20,7 +22,7 @@ def initialise(vae: AutoencoderKLWan) -> None:
     for name, layer in vae.named_modules():
         if isinstance(layer, nn.Conv2d | nn.Conv3d):
             outputs, inputs, *_, side = layer.weight.shape
-            layer.bias.zero_()
+            nn.init.zeros_(layer.bias)  # type: ignore[arg-type]
             layer.weight.mul_(0.2)
             here_and_now = layer.weight.view(outputs, inputs, -1, side, side)[:, :, -1, side // 2, side // 2]
             here_and_now += nn.init.orthogonal_(torch.empty(outputs, inputs), gain=max(1, outputs / inputs) ** 0.5)
@@ -50,7 +52,7 @@ def decode(vae: AutoencoderKLWan, latents: Tensor) -> Tensor:
     return unpatchify(x.movedim(-1, 1).contiguous(), vae.config.patch_size).movedim(1, -1)
 
 
-def _conv(layer: nn.Module, x: Tensor) -> Tensor:
+def _conv(layer: Any, x: Tensor) -> Tensor:
     """Causal in time and centred in space, except that a strided layer gets no padding."""
     weight, stride = layer.weight.to(x.dtype), layer.stride
     if weight.ndim == 4:
@@ -62,11 +64,11 @@ def _conv(layer: nn.Module, x: Tensor) -> Tensor:
     return F.conv3d(x, weight, layer.bias.to(x.dtype), stride, (0, side // 2, side // 2)).movedim(1, -1)
 
 
-def _activate(norm: nn.Module, x: Tensor) -> Tensor:
+def _activate(norm: Any, x: Tensor) -> Tensor:
     return F.silu(x * ((x * x).mean(-1, keepdim=True) + 1e-12).rsqrt() * norm.gamma.flatten().to(x.dtype))
 
 
-def _residual(block: nn.Module, x: Tensor) -> Tensor:
+def _residual(block: Any, x: Tensor) -> Tensor:
     change = _conv(block.conv2, _activate(block.norm2, _conv(block.conv1, _activate(block.norm1, x))))
     return change + (x if block.in_dim == block.out_dim else _conv(block.conv_shortcut, x))
 

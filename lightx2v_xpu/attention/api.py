@@ -1,5 +1,7 @@
 """`sdp`, the public attention function."""
 
+from typing import Literal, overload
+
 from torch import Tensor
 
 from lightx2v_xpu.attention.checks import check_grid, check_inputs, check_tolerance
@@ -7,6 +9,16 @@ from lightx2v_xpu.attention.op import attend
 from lightx2v_xpu.attention.site import Grid
 
 
+@overload
+def sdp(
+    q: Tensor, k: Tensor, v: Tensor, *, mask: Tensor | None = ..., causal: bool = ..., scale: float | None = ...,
+    return_lse: Literal[False] = ..., tolerance: float = ..., grid: Grid | None = ..., backend: str | None = ...,
+) -> Tensor: ...  # fmt: skip
+@overload
+def sdp(
+    q: Tensor, k: Tensor, v: Tensor, *, mask: Tensor | None = ..., causal: bool = ..., scale: float | None = ...,
+    return_lse: Literal[True], tolerance: float = ..., grid: Grid | None = ..., backend: str | None = ...,
+) -> tuple[Tensor, Tensor]: ...  # fmt: skip
 def sdp(
     q: Tensor,
     k: Tensor,

@@ -1,6 +1,6 @@
 """`paged_sdp`: attention over a paged key-value cache. The block table becomes a block list."""
 
-from typing import Any
+from typing import Any, Literal, overload
 
 import numpy as np
 import torch
@@ -14,6 +14,16 @@ from lightx2v_xpu.attention.serve import check_backend, no_keys
 from lightx2v_xpu.backends.contract import KEY_BLOCK, QUERY_BLOCK, BlockList, Call, count_blocks
 
 
+@overload
+def paged_sdp(
+    q: Tensor, k_pages: Tensor, v_pages: Tensor, block_table: Tensor, kv_lens: Tensor, *,
+    scale: float | None = ..., return_lse: Literal[False] = ..., backend: str | None = ...,
+) -> Tensor: ...  # fmt: skip
+@overload
+def paged_sdp(
+    q: Tensor, k_pages: Tensor, v_pages: Tensor, block_table: Tensor, kv_lens: Tensor, *,
+    scale: float | None = ..., return_lse: Literal[True], backend: str | None = ...,
+) -> tuple[Tensor, Tensor]: ...  # fmt: skip
 def paged_sdp(
     q: Tensor,
     k_pages: Tensor,
