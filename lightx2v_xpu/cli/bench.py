@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 from lightx2v_xpu.bench import cases
-from lightx2v_xpu.cli.options import add_attention_options
+from lightx2v_xpu.cli.options import add_attention_options, check_backend
 from lightx2v_xpu.errors import UserError
 
 
@@ -48,14 +48,12 @@ def run(args: argparse.Namespace) -> int:
     if args.rounds < 1 or not 0 <= args.seconds < math.inf:
         raise UserError(f"--rounds must be 1 or more and --seconds 0 or more; got {args.rounds} and {args.seconds}")
 
-    from lightx2v_xpu import backends
     from lightx2v_xpu.bench.figures import Settings
     from lightx2v_xpu.bench.run import Run, size_for
     from lightx2v_xpu.generation.devices import pick_device
 
     device = pick_device(args.device)
-    if args.backend and (missing := backends.get(args.backend).missing(device)):
-        raise UserError(f"back end {args.backend} cannot run on {device}: {missing}")
+    check_backend(args.backend, device)
     chosen = _cases(args, args.size or size_for(device))
     record = Run(Settings(device, args.backend, args.seconds, args.rounds))
     try:

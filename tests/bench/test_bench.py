@@ -10,6 +10,7 @@ import torch
 
 from lightx2v_xpu.attention.choice import timing
 from lightx2v_xpu.attention.choice.timing import Rival
+from lightx2v_xpu.backends.cpu import CpuBackend
 from lightx2v_xpu.bench import baseline, calls, cases, figures, inputs, run, wan
 from lightx2v_xpu.bench.cases import Case
 from lightx2v_xpu.cli import main
@@ -157,3 +158,10 @@ def test_bad_options_get_one_line(capsys, arguments, words):
     assert main(["bench", *arguments]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert words in line
+
+
+def test_a_back_end_that_cannot_run_gets_one_line(capsys):
+    with mock.patch.object(CpuBackend, "missing", return_value="no compiler"):
+        assert main(["bench", "--device", "cpu", "--backend", "cpu"]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "cannot run on cpu: no compiler" in line
