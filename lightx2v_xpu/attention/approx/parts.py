@@ -5,11 +5,11 @@ from torch import Tensor
 
 from lightx2v_xpu.backends.contract import Call, Result, unexpanded
 
-Selection = slice | Tensor
+Index = slice | Tensor
 ALL = slice(None)
 
 
-def select(call: Call, *, batch: slice = ALL, rows: Selection = ALL, keys: Selection = ALL) -> Call:
+def select(call: Call, *, batch: slice = ALL, rows: Index = ALL, keys: Index = ALL) -> Call:
     """Part of a call. The causal rule is by position, so it survives only a choice of samples."""
     q, k, v, mask = call.q[batch, rows], call.k[batch, keys], call.v[batch, keys], call.mask
     if mask is not None:
