@@ -5,6 +5,7 @@ Neither torch nor diffusers is loaded until it is needed, so the command line st
 """
 
 from importlib import import_module
+from importlib.util import find_spec
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -34,9 +35,16 @@ _HOMES = {
     "place": "generation",
 }
 __all__ = list(_HOMES)
+_INSTALLED_INSIDE = ("assets", "csrc")
+"""In a clone these lie beside the package, and only an installation puts them inside it."""
 
 
 def __getattr__(name: str) -> Any:
+    if name in _INSTALLED_INSIDE and not find_spec(f"{__name__}.{name}"):
+        raise ImportError(
+            f"Python took {__name__} from the clone's {__path__[0]}, which is not installed. "
+            "Run `pip install -e .` in the clone, or start Python in another folder."
+        )
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     globals()[name] = value = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
@@ -47,21 +55,23 @@ def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
 
 
-def _enable(self: Any, *, tolerance: float = 0.0, backend: str | None = None) -> None:
-    """Route this pipeline's attention into lightx2v-xpu. See `lightx2v_xpu.enable_xpu_sdp`."""
-    __getattr__("enable_xpu_sdp")(self, tolerance=tolerance, backend=backend)
+class _Pipeline:
+    """The methods that diffusers' pipeline classes gain."""
 
+    def enable_xpu_sdp(self, *, tolerance: float = 0.0, backend: str | None = None) -> None:
+        """Route this pipeline's attention into lightx2v-xpu. See `lightx2v_xpu.enable_xpu_sdp`."""
+        __getattr__("enable_xpu_sdp")(self, tolerance=tolerance, backend=backend)
 
-def _disable(self: Any) -> None:
-    """Restore this pipeline's own attention processors."""
-    __getattr__("disable_xpu_sdp")(self)
+    def disable_xpu_sdp(self) -> None:
+        """Restore this pipeline's own attention processors."""
+        __getattr__("disable_xpu_sdp")(self)
 
 
 def _extend_on_import(module_name: str, class_name: str) -> None:
     def extend(module: ModuleType) -> None:
         pipeline_class = getattr(module, class_name)
-        pipeline_class.enable_xpu_sdp = _enable
-        pipeline_class.disable_xpu_sdp = _disable
+        pipeline_class.enable_xpu_sdp = _Pipeline.enable_xpu_sdp
+        pipeline_class.disable_xpu_sdp = _Pipeline.disable_xpu_sdp
 
     register_post_import_hook(extend, module_name)
 

@@ -16,7 +16,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     if not find_spec("gradio"):
-        raise UserError("The web page needs Gradio: pip install 'lightx2v-xpu[demo]'")
+        raise UserError('The web page needs Gradio. In the clone, run: pip install -e ".[demo]"')
     try:
         socket.create_server(("127.0.0.1", args.port or 0)).close()
     except (OSError, OverflowError):
