@@ -71,6 +71,11 @@ def keyword(pipe: Any, setting: str) -> str | None:
     return next((name for name in KEYWORDS[setting] if name in parameters(pipe)), None)
 
 
+def as_settings(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a pipeline's arguments that are settings, under the settings' names."""
+    return {setting: arguments[name] for setting, names in KEYWORDS.items() for name in names if name in arguments}
+
+
 def own_defaults(pipe: Any) -> dict[str, Any]:
     """What the model's folder states, by the names of the pipeline's arguments."""
     return dict(pipe.config.get(DEFAULTS_KEY) or {})
@@ -102,8 +107,7 @@ def defaults(pipe: Any) -> dict[str, Any]:
         found |= COGVIDEOX_1_5_DEFAULTS
     if pipe.config.get("expand_timesteps"):
         found |= WAN_5B_DEFAULTS
-    stated = own_defaults(pipe)
-    return found | {setting: stated[name] for setting, names in KEYWORDS.items() for name in names if name in stated}
+    return found | as_settings(own_defaults(pipe))
 
 
 def has_fixed_size(pipe: Any) -> bool:

@@ -11,13 +11,12 @@ import torch
 
 from lightx2v_xpu.errors import UserError
 from lightx2v_xpu.generation import devices, families, placement, sources, weights
+from lightx2v_xpu.generation.defaults_file import read_defaults
 from lightx2v_xpu.generation.settings import Settings, resolve
 from lightx2v_xpu.generation.weights import Lora
 
 log = logging.getLogger(__name__)
 
-DEFAULTS_FILE = "generation_defaults.json"
-DEFAULTS_FORMAT = 1
 TRANSFORMER_SHARE = 0.7
 """Of the host's free memory. Past this, a text encoder is unlikely to fit beside it."""
 
@@ -118,20 +117,8 @@ def outline(model: str) -> Any:
         )
     if not families.denoisers(sketch):
         raise UserError(f"{model} has no transformer.")
-    sketch.register_to_config(
-        _name_or_path=model, **{families.DEFAULTS_KEY: _read_defaults(Path(model, DEFAULTS_FILE))}
-    )
+    sketch.register_to_config(_name_or_path=model, **{families.DEFAULTS_KEY: read_defaults(Path(model), sketch)})
     return sketch
-
-
-def _read_defaults(file: Path) -> dict[str, Any]:
-    if not file.is_file():
-        return {}
-    with sources.loading(str(file)):
-        stated = dict(json.loads(file.read_bytes()))
-    if stated.pop("format", None) != DEFAULTS_FORMAT:
-        raise UserError(f'{file} must have "format": {DEFAULTS_FORMAT}, the one that this version reads.')
-    return stated
 
 
 def _warn_if_too_large(sketch: Any, dtype: torch.dtype) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from numbers import Integral, Real
 from typing import Any
 
 from PIL import Image, ImageOps
@@ -20,6 +21,7 @@ LIMITS = {
     "fps": (1, 240),
     "seed": (0, 2**63 - 1),
 }
+FRACTIONAL = ("guidance", "fps")
 MAX_PROMPT_CHARACTERS = 20_000
 
 
@@ -50,9 +52,8 @@ def resolve(pipe: Any, settings: Settings) -> Settings:
     """`settings` with the model's defaults filled in, or a `UserError` that says what to change."""
     pipe = families.for_task(pipe, settings.image is not None)
     given = {name: value for name, value in vars(settings).items() if value is not None}
-    for name, (low, high) in LIMITS.items():
-        if not low <= given.get(name, low) <= high:
-            raise UserError(f"{name.capitalize()} must be from {low} to {high}; got {given[name]}.")
+    for name, value in given.items():
+        check_limits(name, value)
     if (length := max(len(settings.prompt), len(settings.negative_prompt or ""))) > MAX_PROMPT_CHARACTERS:
         raise UserError(f"A prompt may have {MAX_PROMPT_CHARACTERS:,} characters; this one has {length:,}.")
     if not settings.prompt.strip():
@@ -78,6 +79,16 @@ def resolve(pipe: Any, settings: Settings) -> Settings:
     if image and families.keyword(pipe, "height"):
         image = ImageOps.fit(image, (width, height), Image.Resampling.LANCZOS)
     return replace(settings, image=image)
+
+
+def check_limits(name: str, value: Any) -> None:
+    """Refuse a value that no model takes, if the setting is a number."""
+    if name not in LIMITS:
+        return
+    low, high = LIMITS[name]
+    kind, noun = (Real, "a number") if name in FRACTIONAL else (Integral, "an integer")
+    if not (isinstance(value, kind) and low <= value <= high):
+        raise UserError(f"{name.capitalize()} must be {noun} from {low} to {high}; got {value!r}.")
 
 
 def call_arguments(pipe: Any, settings: Settings) -> dict[str, Any]:

@@ -200,11 +200,33 @@ def test_what_is_not_a_video_pipeline(tmp_path):
     refused(tmp_path, "does not make video")
 
 
-def test_defaults_in_a_later_format_are_refused(tmp_path):
-    folder = shutil.copytree(tiny.folder(), tmp_path / "model")
-    (folder / "generation_defaults.json").write_text('{"format": 2}')
-    with pytest.raises(UserError, match="format"):
-        load_pipeline(folder, "cpu")
+@pytest.fixture
+def defaults_file(tmp_path):
+    return shutil.copytree(tiny.folder(), tmp_path / "model") / "generation_defaults.json"
+
+
+def test_defaults_as_windows_saves_them(defaults_file):
+    stated = {"format": 1, "num_inference_steps": 1, "fps": 12.5, "max_sequence_length": 8, **tiny.SIZE}
+    defaults_file.write_text(json.dumps(stated, indent=2), encoding="utf-8-sig", newline="\r\n")
+    made = tiny.run(load_pipeline(defaults_file.parent, "cpu")).metadata
+    assert (made["steps"], made["fps"]) == (1, 12.5)
+
+
+@pytest.mark.parametrize(
+    ("stated", "message"),
+    [
+        ({"format": 2}, "format"),
+        ({"steps": 4}, "cannot set steps.*num_inference_steps"),
+        ({"output_type": "pil"}, "cannot set output_type"),
+        ({"height": "64"}, "Height must be an integer"),
+        ({"guidance_scale": None}, "Guidance must be a number"),
+        ({"num_inference_steps": 0}, "Steps must be"),
+    ],
+)
+def test_defaults_with_a_mistake_are_refused(defaults_file, stated, message):
+    defaults_file.write_text(json.dumps({"format": 1} | stated))
+    with pytest.raises(UserError, match=f"{defaults_file.name}.*{message}"):
+        load_pipeline(defaults_file.parent, "cpu")
 
 
 @pytest.fixture

@@ -63,6 +63,7 @@ def test_a_refusal_names_the_nearest_valid_values(pipes, family, name, value):
         ("wan", {"prompt": " \n"}, "empty"),
         ("wan", {"prompt": "a" * 30_000}, "characters"),
         ("wan", {"steps": 0}, "Steps must be"),
+        ("wan", {"frames": 5.0}, "Frames must be an integer"),
         ("wan", {"height": 2**20}, "Height must be"),
         ("wan", {"guidance": float("nan")}, "Guidance must be"),
         ("wan", {"seed": -1}, "Seed must be"),
