@@ -53,7 +53,7 @@ def unusable_intel_gpu() -> str | None:
     if torch.version.xpu is None:
         return (
             f"An Intel GPU ({found[0]}) is present, but torch {torch.__version__} was built without support for it. "
-            "Fix: pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/xpu ."
+            "Fix: `pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/xpu`."
         )
     return (
         f"An Intel GPU ({found[0]}) is present, but torch cannot open it. Fix: install Intel's current graphics driver "

@@ -49,7 +49,7 @@ def test_then_cuda_even_beside_an_unusable_intel_gpu(machine):
     assert devices.pick_device() == torch.device("cuda:0")
 
 
-@pytest.mark.parametrize(("build", "fix"), [(None, "download.pytorch.org/whl/xpu"), ("20250101", "driver")])
+@pytest.mark.parametrize(("build", "fix"), [(None, "`pip install .*/whl/xpu`"), ("20250101", "driver")])
 def test_an_intel_gpu_that_torch_cannot_use_stops_the_run(machine, monkeypatch, build, fix):
     machine(pci=[("8086", "E20B", "03")])
     monkeypatch.setattr(torch.version, "xpu", build)
