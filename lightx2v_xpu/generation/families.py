@@ -57,6 +57,15 @@ def denoisers(pipe: Any) -> dict[str, Any]:
     return {name: part for name, part in modules(pipe).items() if name.startswith(("transformer", "unet"))}
 
 
+def first_denoiser(pipe: Any) -> Any:
+    """It stands for both of Wan 2.2's, which are alike."""
+    return next(iter(denoisers(pipe).values()))
+
+
+def dtype_name(pipe: Any) -> str:
+    return str(first_denoiser(pipe).dtype).removeprefix("torch.")
+
+
 def encoders(pipe: Any) -> dict[str, nn.Module]:
     """The text and image encoders, which run once, before the first step."""
     return {name: part for name, part in modules(pipe).items() if "encoder" in name}
@@ -91,7 +100,7 @@ def geometry(pipe: Any) -> Geometry:
 
     pixels = first(8, "vae_scale_factor_spatial", "vae_spatial_compression_ratio", "vae_spatial_scale_factor")
     frames = first(1, "vae_scale_factor_temporal", "vae_temporal_compression_ratio", "vae_temporal_scale_factor")
-    patch = next(iter(denoisers(pipe).values())).config.get("patch_size") or 1
+    patch = first_denoiser(pipe).config.get("patch_size") or 1
     return Geometry(pixels * (patch if isinstance(patch, int) else patch[-1]), frames)
 
 

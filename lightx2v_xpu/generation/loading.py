@@ -47,7 +47,7 @@ def load_pipeline(
         step_cache: The threshold of diffusers' first-block cache, such as 0.1.
         shift: The scheduler's flow shift.
     """
-    placement.check_options(plan, max_memory)
+    placement.check_options(dtype, plan, max_memory)
     device = devices.pick_device(device)
     dtype = dtype or weights.DEFAULT_DTYPE
     model = str(Path(model).expanduser()) if str(model).startswith("~") else str(model)

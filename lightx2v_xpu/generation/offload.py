@@ -4,13 +4,14 @@ import mmap
 import tempfile
 from typing import Any
 
-import platformdirs
 import torch
 from accelerate import hooks
 from accelerate.utils import send_to_device
 from diffusers.hooks import HookRegistry, apply_group_offloading
 from torch import nn
 
+from lightx2v_xpu.cache import FOLDER_VARIABLE, cache_folder
+from lightx2v_xpu.errors import UserError
 from lightx2v_xpu.generation import families
 from lightx2v_xpu.generation.devices import release_cache
 from lightx2v_xpu.generation.planning import Plan
@@ -85,14 +86,20 @@ def spill(module: nn.Module) -> None:
     if getattr(module, "_spilled", False):
         return
     weights = [each for each in module.parameters() if type(each) is nn.Parameter and each.numel()]
-    # The temporary folder is often memory itself.
-    with tempfile.TemporaryFile(dir=platformdirs.user_cache_dir("lightx2v-xpu", ensure_exists=True)) as file:
-        offsets = []
-        for weight in weights:
-            offsets.append(file.seek(-file.tell() % mmap.PAGESIZE, 1))
-            file.write(weight.detach().flatten().view(torch.uint8).numpy().data)
-        file.flush()
-        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+    folder, offsets = cache_folder(), []  # The temporary folder is often memory itself.
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder) as file:
+            for weight in weights:
+                offsets.append(file.seek(-file.tell() % mmap.PAGESIZE, 1))
+                file.write(weight.detach().flatten().view(torch.uint8).numpy().data)
+            file.flush()
+            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+    except OSError as error:
+        raise UserError(
+            f"The host is short of memory, and an encoder's weights cannot move to {folder}: {error.strerror}. "
+            f"Set {FOLDER_VARIABLE} to a folder with room for them."
+        ) from None
     for weight, offset in zip(weights, offsets, strict=True):
         weight.data = torch.frombuffer(mapped, dtype=weight.dtype, count=weight.numel(), offset=offset).view_as(weight)
     module._spilled = True  # type: ignore[assignment]

@@ -39,8 +39,7 @@ class Placement:
         while not self._enter(pipe, planning.choose(needs, memory, self._untried(size), self.tiled), size):
             pass
         assert self.plan is not None
-        dtype = str(next(iter(families.denoisers(pipe).values())).dtype).removeprefix("torch.")
-        self.size, self.summary = size, f"{devices.device_name(self.device)}, {dtype}, {self.plan}"
+        self.size, self.summary = size, f"{devices.device_name(self.device)}, {families.dtype_name(pipe)}, {self.plan}"
 
     def step_down(self, size: Size) -> None:
         """Rule out the present plan, which ran out of memory at `size`. The next `fit` takes a leaner one."""
@@ -92,7 +91,9 @@ def placement_of(pipe: Any) -> Placement | None:
     return getattr(pipe, "_xpu_placement", None)
 
 
-def check_options(plan: str | None, max_memory: float | None) -> None:
+def check_options(dtype: torch.dtype | None, plan: str | None, max_memory: float | None) -> None:
+    if not (dtype is None or (isinstance(dtype, torch.dtype) and dtype.is_floating_point)):
+        raise UserError(f"The dtype must be one of torch's floating-point ones, such as torch.bfloat16; got {dtype!r}.")
     if plan not in (None, *PLANS):
         raise UserError(f"The plan must be one of {', '.join(PLANS)}; got {plan!r}.")
     if max_memory is not None and not 0 < max_memory < 2**20:
@@ -121,18 +122,18 @@ def place(
         size: The (frames, height, width) to plan for, if not the model's default.
         compile: Compile the transformer's repeated blocks with `torch.compile`.
     """
-    check_options(plan, max_memory)
+    check_options(dtype, plan, max_memory)
     ipex.import_if_usable()
     from lightx2v_xpu.integration.precision import avoid_float64
 
     device = devices.pick_device(device)
-    if not families.denoisers(pipe) or "vae" not in families.modules(pipe):
-        raise UserError(f"{type(pipe).__name__} cannot be placed: it needs a transformer and a VAE.")
+    if not (hasattr(pipe, "components") and families.denoisers(pipe) and "vae" in families.modules(pipe)):
+        raise UserError(f"{type(pipe).__name__} cannot be placed: that takes a pipeline with a transformer and a VAE.")
     limit = None if max_memory is None else int(max_memory * GB)
     if limit and device.type != "cpu":
         devices.cap_memory(device, limit)
 
-    present = next(iter(families.denoisers(pipe).values())).dtype
+    present = families.first_denoiser(pipe).dtype
     weights.cast(pipe, dtype or (present if present.itemsize == 2 else weights.DEFAULT_DTYPE))
     avoid_float64(pipe, device)
     if device.type == "cpu":

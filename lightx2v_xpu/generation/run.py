@@ -159,7 +159,7 @@ def _describe(pipe: Any, settings: Settings) -> dict[str, Any]:
         "image": settings.image is not None,
         **origin_of(pipe),
         "vae": type(pipe.vae).__name__,
-        "dtype": str(next(iter(families.denoisers(pipe).values())).dtype).removeprefix("torch."),
+        "dtype": families.dtype_name(pipe),
         "placement": placement and placement.summary,
         "version": lightx2v_xpu.__version__,
     }

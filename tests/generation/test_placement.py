@@ -118,13 +118,21 @@ def test_another_error_is_not_taken_for_lack_of_memory():
 
 def test_a_short_host_backs_the_encoder_with_a_nameless_file(monkeypatch, tmp_path):
     expected = tiny.run(tiny.load()).frames
-    monkeypatch.setattr(offload.platformdirs, "user_cache_dir", lambda *_, **__: tmp_path)
+    monkeypatch.setenv("LIGHTX2V_XPU_CACHE", str(tmp_path / "new"))
     monkeypatch.setattr(devices, "host_memory", lambda: 0)
     pipe = tiny.load(tile_vae=False)
     assert placement_of(pipe).plan.spilled
     assert np.array_equal(tiny.run(pipe).frames, expected)
     assert not any(each.untyped_storage().resizable() for each in pipe.text_encoder.parameters())
-    assert not list(tmp_path.iterdir())
+    assert not list((tmp_path / "new").iterdir())
+
+
+def test_a_short_host_names_a_cache_folder_that_it_cannot_write(monkeypatch, tmp_path):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("LIGHTX2V_XPU_CACHE", str(tmp_path / "file"))
+    monkeypatch.setattr(devices, "host_memory", lambda: 0)
+    with pytest.raises(UserError, match=r"cannot move to .*file.*LIGHTX2V_XPU_CACHE"):
+        tiny.load()
 
 
 def test_models_take_turns_on_the_device():
@@ -138,8 +146,14 @@ def test_models_take_turns_on_the_device():
 
 
 @pytest.mark.parametrize(
-    "options", [{"plan": "fast"}, {"max_memory": 0}, {"max_memory": float("nan")}, {"max_memory": 8e9}]
+    "options",
+    [{"plan": "fast"}, {"dtype": "bfloat16"}, {"max_memory": 0}, {"max_memory": float("nan")}, {"max_memory": 8e9}],
 )
 def test_bad_options(options):
     with pytest.raises(UserError, match="got"):
         tiny.load(**options)
+
+
+def test_a_model_is_not_a_pipeline():
+    with pytest.raises(UserError, match="WanTransformer3DModel cannot be placed"):
+        place(tiny.wan_transformer(), "cpu")
