@@ -10,7 +10,7 @@ from torch import nn
 
 from lightx2v_xpu.integration import private, ring
 from lightx2v_xpu.integration.layer import Layer
-from lightx2v_xpu.integration.processor import check_options, is_request, layer_of, unwrap, wrap
+from lightx2v_xpu.integration.processor import XPUAttnProcessor, check_options, is_request, layer_of, unwrap, wrap
 from lightx2v_xpu.integration.steps import Steps
 from lightx2v_xpu.integration.targets import attention_modules, denoisers
 from lightx2v_xpu.integration.watch import Watch
@@ -64,6 +64,8 @@ def _enable(model: Any, tolerance: float, backend: str | None, steps: Steps | No
 
 
 def _argument(processor: Any) -> Any:
+    if processor is XPUAttnProcessor:
+        raise TypeError("expected a processor, not its class: write XPUAttnProcessor()")
     return processor
 
 

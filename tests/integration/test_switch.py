@@ -127,6 +127,14 @@ def test_setting_the_stock_class_brings_stock_back():
     assert not is_enabled(model)
 
 
+def test_the_class_in_place_of_a_processor_is_refused():
+    model = build("wan").model
+    originals = model.attn_processors
+    with pytest.raises(TypeError, match=r"XPUAttnProcessor\(\)"):
+        model.set_attn_processor(XPUAttnProcessor)
+    assert model.attn_processors == originals
+
+
 def test_a_processor_with_nothing_to_replace_says_so():
     with pytest.raises(TypeError, match="set_attn_processor"):
         Attention(8, processor=XPUAttnProcessor())(torch.zeros(1, 1, 8))
