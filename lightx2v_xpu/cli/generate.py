@@ -9,6 +9,8 @@ from typing import Any
 from lightx2v_xpu.cli.model_options import add_model_options, load
 from lightx2v_xpu.errors import UserError
 
+log = logging.getLogger(__name__)
+
 DEFAULT_MODEL = "Wan-AI/Wan2.1-T2V-1.3B-Diffusers"
 DEFAULT_OUTPUT = Path("video.mp4")
 SETTINGS = ("negative_prompt", "height", "width", "frames", "steps", "guidance", "fps", "seed")
@@ -86,11 +88,14 @@ def _jobs(args: argparse.Namespace) -> dict[Path, Any]:
     prompts = read_prompts(args.prompts) if args.prompts else [args.prompt]
     shared = {name: getattr(args, name) for name in SETTINGS}
     image = args.image and read_image(args.image)
-    return {
+    jobs = {
         output: Settings(prompt, image=image, **shared)
         for prompt, output in zip(prompts, _outputs(args, len(prompts)), strict=True)
         if not (args.resume and output.exists())
     }
+    if args.resume:
+        log.info("Videos left to make: %d of %d", len(jobs), len(prompts))
+    return jobs
 
 
 def _outputs(args: argparse.Namespace, count: int) -> list[Path]:

@@ -7,6 +7,7 @@ from lightx2v_xpu.cli.options import add_attention_options, check_backend
 from lightx2v_xpu.errors import UserError
 
 PLANS = ("resident", "encoder-offload", "model-offload", "block-offload")
+"""The keys of `planning.PLANS`, which `--help` cannot import without waiting for torch."""
 AS_GIVEN = (
     "model",
     "device",

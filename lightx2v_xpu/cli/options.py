@@ -5,6 +5,9 @@ from typing import Any
 
 from lightx2v_xpu.errors import UserError
 
+BACKENDS = ("xe", "triton", "cpu", "torch")
+"""`backends.NAMES`, which `--help` cannot import without waiting for torch."""
+
 
 def tolerance(text: str) -> float:
     value = float(text)
@@ -15,9 +18,7 @@ def tolerance(text: str) -> float:
 
 def add_attention_options(parser: argparse._ActionsContainer) -> None:
     parser.add_argument("--device", help="such as xpu, xpu:1, cuda or cpu (default: the best one present)")
-    parser.add_argument(
-        "--backend", choices=("xe", "triton", "cpu", "torch"), help="attention kernel (default: the fastest)"
-    )
+    parser.add_argument("--backend", choices=BACKENDS, help="attention kernel (default: the fastest)")
     parser.add_argument(
         "--tolerance",
         type=tolerance,

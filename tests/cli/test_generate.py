@@ -7,8 +7,9 @@ import pytest
 import torch
 from PIL import Image
 
-from lightx2v_xpu import generation
+from lightx2v_xpu import backends, generation
 from lightx2v_xpu.cli import main, model_options
+from lightx2v_xpu.cli.options import BACKENDS
 from lightx2v_xpu.generation import loading, planning
 from tests.generation import tiny
 
@@ -62,7 +63,7 @@ def test_nothing_is_overwritten_unasked():
     assert np.array_equal(tiny.read_mp4("video.mp4")[0], tiny.read_mp4("video-2.mp4")[0])
 
 
-def test_an_interrupted_batch_keeps_its_videos_and_resumes(monkeypatch):
+def test_an_interrupted_batch_keeps_its_videos_and_resumes(monkeypatch, capsys):
     Path("prompts.txt").write_bytes("a cat\r\n\r\na dog\r\na red cat".encode("utf-8-sig"))
     made, real = [], generation.generate
 
@@ -77,7 +78,9 @@ def test_an_interrupted_batch_keeps_its_videos_and_resumes(monkeypatch):
     assert main(batch) == 130
     assert files() == ["clip-001.mp4", "prompts.txt"]
     assert main(batch) == 1
-    assert main([*batch, "--resume"]) == 0
+    for left in (2, 0):
+        assert main([*batch, "--resume"]) == 0
+        assert f"left to make: {left} of 3" in capsys.readouterr().err
     assert made == ["a cat", "a dog", "a dog", "a red cat"]
     assert [tiny.read_mp4(f"clip-00{n}.mp4")[2]["prompt"] for n in (1, 2, 3)] == ["a cat", "a dog", "a red cat"]
 
@@ -125,8 +128,9 @@ def test_a_lora_with_its_weight(text, parsed):
     assert model_options.weighted_file(text) == (text[: text.index("tensors") + 7], parsed)
 
 
-def test_the_plans_on_offer_are_the_planners():
+def test_every_plan_and_back_end_is_on_offer():
     assert tuple(planning.PLANS) == model_options.PLANS
+    assert backends.NAMES == BACKENDS
 
 
 def test_help_loads_nothing_heavy():
