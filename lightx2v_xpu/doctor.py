@@ -120,7 +120,8 @@ def _examine_device(findings: DeviceFindings, chooser: Chooser, full: bool, rese
 
 
 def _not_for_here(name: str) -> str:
-    return f"it is for {' and '.join(kind for kind, names in CANDIDATES.items() if name in names)} devices"
+    kinds = [kind for kind, names in CANDIDATES.items() if name in names]
+    return f"it is for {' and '.join(kinds)} devices" if kinds else "it runs only when named"
 
 
 def lines(findings: Findings) -> Iterator[str]:
@@ -133,8 +134,9 @@ def lines(findings: Findings) -> Iterator[str]:
         yield f"\n{device.device}: {', '.join(facts)}"
         if device.error:
             yield f"  It could not be examined: {device.error}"
+        pytorch = next((backend.tflops for backend in device.backends if backend.name == "torch"), {})
         for backend in device.backends:
-            first, *more = _backend_lines(backend, device.backends[-1].tflops)
+            first, *more = _backend_lines(backend, pytorch)
             yield f"  {backend.name:<8}{first}"
             yield from (f"{'':<10}{line}" for line in more)
         if device.remembered:
@@ -155,7 +157,6 @@ def _backend_lines(backend: BackendFindings, pytorch: dict[str, float]) -> Itera
         comparison = ""
         if backend.name != "torch" and dtype in pytorch:
             ratio = tflops / pytorch[dtype]
-            comparison = f", {ratio:.2f}x PyTorch" + (
-                "" if ratio > LEAD else ": no faster, so passed over at this size"
-            )
+            verdict = "" if ratio > LEAD else ": no faster, so passed over at this size"
+            comparison = f", {ratio:.2f}x PyTorch{verdict}"
         yield f"{dtype}: {tflops:.3g} TFLOP/s{comparison}"

@@ -24,6 +24,16 @@ def test_json_holds_versions_checks_and_speeds(capsys):
     assert set(pytorch["tflops"]) == {"float16", "bfloat16"}
 
 
+def test_a_new_back_end_that_is_no_candidate(capsys, monkeypatch):
+    monkeypatch.setattr(backends, "NAMES", (*backends.NAMES, "new"))
+    monkeypatch.setattr(doctor, "typical", lambda *_: make_call())
+    monkeypatch.setattr(doctor, "HEAD_DIM", 16)
+    main(["doctor", "--device", "cpu"])
+    text = capsys.readouterr().out
+    assert "new     out: it runs only when named" in text
+    assert backends.get("cpu").missing(CPU) or "x PyTorch" in text
+
+
 def test_an_unusable_gpu_and_a_broken_driver_are_findings(capsys):
     with (
         mock.patch.object(doctor, "unusable_intel_gpu", return_value="Install torch's XPU build."),
