@@ -255,6 +255,12 @@ def main() -> None:
     limits = {name: limit for name in Length._fields if (limit := getattr(args, name)) is not None}
     if not all(limit > 0 for limit in limits.values()):
         parser.error("--steps and --seconds must be above 0")
+    if args.stages[0] == "text" and args.folder.exists():
+        parser.error(f"{args.folder} exists, and the text stage starts a new folder: remove it, or pass --folder")
+    if args.stages[0] != "text" and not args.folder.is_dir():
+        parser.error(f"there is no folder {args.folder}: run the text stage first")
+    if set(args.stages) != {"text"} and args.device.startswith("cuda") and not torch.cuda.is_available():
+        parser.error("torch sees no CUDA device: pass --device cpu and a small --steps")
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
     torch.backends.cudnn.benchmark, torch.backends.cudnn.benchmark_limit = True, 4
     for stage in args.stages:

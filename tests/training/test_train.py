@@ -1,6 +1,7 @@
 import json
 import random
 
+import pytest
 import torch
 from diffusers import AutoencoderKLWan
 from safetensors.torch import load_file
@@ -40,6 +41,19 @@ def test_the_stages_train_a_pipeline_like_the_bundled_one(tmp_path, monkeypatch)
     assert ours == bundled
     video = tiny.run(load_pipeline(folder, "cpu"), assets.PROMPT, frames=5, height=32, width=32, steps=1)
     assert video.frames.shape == (5, 32, 32, 3)
+
+
+@pytest.mark.parametrize(
+    ("stages", "folder", "message"),
+    [(["text"], ".", "exists"), (["vae"], "new", "text stage first"), (["text", "vae"], "new", "--device cpu")],
+)
+def test_a_mistake_stops_it_before_the_first_stage(tmp_path, monkeypatch, capsys, stages, folder, message):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr("sys.argv", ["train", *stages, "--folder", str(tmp_path / folder)])
+    with pytest.raises(SystemExit):
+        train.main()
+    assert message in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
 
 
 @torch.no_grad()
