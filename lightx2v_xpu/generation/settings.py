@@ -87,7 +87,8 @@ def check_limits(name: str, value: Any) -> None:
         return
     low, high = LIMITS[name]
     kind, noun = (Real, "a number") if name in FRACTIONAL else (Integral, "an integer")
-    if not (isinstance(value, kind) and low <= value <= high):
+    is_that_kind = isinstance(value, kind)
+    if not (is_that_kind and low <= value <= high):
         raise UserError(f"{name.capitalize()} must be {noun} from {low} to {high}; got {value!r}.")
 
 
