@@ -8,6 +8,7 @@ Index names, in every kernel: b batch, h query head, m query row, n key row, d c
 multiplied by a stride is 64 bits wide.
 """
 
+import math
 from abc import ABC, abstractmethod
 from typing import ClassVar, NamedTuple
 
@@ -38,6 +39,8 @@ class BlockList(NamedTuple):
     """[B, Hq, query blocks, 2]: the number of whole blocks, then the total, which may be 0."""
     key_end: Tensor | None = None
     """[B]. In edge blocks, keys from here on do not exist and may hold NaN. None means Lk."""
+    head_order: Tensor | None = None
+    """[Hq], int64: the heads, those with the longest lists first. A kernel that starts them so ends on short ones."""
 
 
 class Scales(NamedTuple):
@@ -131,7 +134,7 @@ def readable(x: Tensor, alignment: int = 1) -> Tensor:
     """
     *outer, last = x.stride()
     step = max(alignment // x.element_size(), 1)
-    if last == 1 and x.data_ptr() % alignment == 0 and not any(stride % step for stride in outer):
+    if last == 1 and x.data_ptr() % alignment == 0 and math.gcd(*outer) % step == 0:
         return x
     distinct = unexpanded(x)
     width = x.shape[-1]

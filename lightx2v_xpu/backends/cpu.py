@@ -95,7 +95,7 @@ class CpuBackend(Backend):
             raise ValueError(f"the {self.isa} kernel does not take int8")
 
         q, k, v = readable(call.q), readable(call.k), readable(call.v)
-        index, counts, key_end = call.blocks or (None, None, None)
+        index, counts, key_end, _ = call.blocks or (None,) * 4
         key_end = None if key_end is None else key_end.contiguous()
         q_scale, k_scale = call.scales or (None, None)
         out, lse = empty_result(call)

@@ -44,12 +44,21 @@ def sdpa(call: Call) -> torch.Tensor:
     mask = None if call.mask is None else unexpanded(call.mask)
     if not q.is_cpu:
         q, k, v = readable(q, GPU_ALIGNMENT), readable(k, GPU_ALIGNMENT), readable(v, GPU_ALIGNMENT)
-        if mask is not None and mask.dtype == torch.bfloat16:
-            mask = mask.clamp(min=LOWEST_MASK).masked_fill_(mask.isneginf(), -math.inf)
+        mask = None if mask is None else _safe_on_gpu(mask, q)
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     out = F.scaled_dot_product_attention(
         q, k, v, mask, is_causal=call.causal, scale=call.scale, enable_gqa=q.shape[1] != k.shape[1]
     )
-    if mask is not None and not out.is_cpu:  # cuDNN, for one, does not give zeros for a row with no allowed key
-        out.masked_fill_(mask.amax(-1, keepdim=True) == (False if mask.dtype == torch.bool else -math.inf), 0)
+    if mask is not None and out.is_mps:  # It gives NaN for a row with no allowed key.
+        out.masked_fill_(mask.amax(-1, keepdim=True).isneginf(), 0)
     return out.transpose(1, 2)
+
+
+def _safe_on_gpu(mask: torch.Tensor, q: torch.Tensor) -> torch.Tensor:
+    """An additive mask with -inf for every forbidden key, and no other entry that could overflow."""
+    if mask.dtype == torch.bool:  # PyTorch would give cuDNN a finite penalty, and so an empty row no zeros.
+        return torch.where(mask, q.new_zeros(()), -math.inf)
+    if mask.dtype == torch.float16:
+        return mask
+    floor = torch.add(LOWEST_MASK, mask, alpha=2.0**-40)  # It is -inf where the mask is.
+    return torch.maximum(floor, mask, out=floor)

@@ -9,19 +9,21 @@ import torch
 from packaging.version import Version
 from torch import Tensor
 
-from lightx2v_xpu.backends.contract import Backend, Call, Result, count_blocks, empty_result, readable
+from lightx2v_xpu.backends.contract import QUERY_BLOCK, Backend, Call, Result, count_blocks, empty_result, readable
 
 DESCRIPTOR_ALIGNMENT = 16
 # fp16 weights would overflow on ordinary scores, and every overflow costs a second pass.
 FIXED_SHIFT_DTYPES = (torch.bfloat16,)
+# Sequences up to this length, as in attention along time alone, get small tiles.
+SHORT = 64
 # Desktop drivers reset a GPU whose kernel runs for about two seconds. The figure for cuda is for each multiprocessor.
 LAUNCH_FLOPS = {"xpu": 1e12, "cuda": 5e11, "cpu": 1e12}
 
 
 class Gpu(NamedTuple):
-    family: Literal["xmx", "hopper", "interpreter", "other"]
+    family: Literal["xmx", "hopper", "interpreter", "other", "too old"]
     launch_flops: float
-    options: dict[str, str]
+    options: dict[str, str | int]
 
 
 class Tiling(NamedTuple):
@@ -29,6 +31,9 @@ class Tiling(NamedTuple):
     keys: int
     warps: int
     stages: int
+    parts: int = 1
+    registers: int | None = None
+    """A limit for each thread, which lets one more program run on an NVIDIA multiprocessor."""
 
 
 @cache
@@ -40,8 +45,10 @@ def gpu(device: torch.device) -> Gpu:
         return Gpu("interpreter", flops, {})
     found = torch.get_device_module(device).get_device_properties(device)
     if device.type == "cuda":
-        hopper = found.major == 9 and not torch.version.hip
-        return Gpu("hopper" if hopper else "other", flops * found.multi_processor_count, {})
+        flops *= found.multi_processor_count
+        if found.major == 9 and not torch.version.hip:
+            return Gpu("hopper", flops, {})
+        return Gpu("other" if found.major >= 8 else "too old", flops, {})
     # Intel's Triton leaves the matrix engines of the 8-lane GPUs unused.
     large_registers = "256" if Version(triton.__version__).release >= (3, 6) else "large"
     return Gpu("xmx" if min(found.sub_group_sizes) >= 16 else "other", flops, {"grf_mode": large_registers})
@@ -50,20 +57,29 @@ def gpu(device: torch.device) -> Gpu:
 def tiling(call: Call, width: int, family: str) -> Tiling:
     """A fixed table rather than an autotuner, so that a new shape costs no tuning and results repeat.
 
-    Under a block list, or with int8 scales, a tile may not span two blocks.
+    Under a block list or int8 scales, a tile may not span two key blocks, nor query blocks whose lists differ.
     """
-    by_block = call.blocks is not None or call.scales is not None
+    blocks = call.blocks
+    by_block = blocks is not None or call.scales is not None
+    queries, keys = call.q.shape[1], call.k.shape[1]
+    tall = blocks is None or (queries > QUERY_BLOCK and blocks.index.stride(2) == blocks.counts.stride(2) == 0)
     if family == "interpreter":
         return Tiling(128, 64, 4, 1)
+    if not by_block and max(queries, keys) <= SHORT and width <= 128:
+        return Tiling(16, 16, 1, 1) if max(queries, keys) <= 32 else Tiling(SHORT, SHORT, 4, 1)
     if family == "other" or width > 128:
         return Tiling(64, 32, 8 if call.q.is_xpu else 4, 2)
     if family == "xmx":
         if width < 128:
             return Tiling(128, 64, 8, 3)
-        return Tiling(128, 32, 8, 2) if by_block else Tiling(256, 32, 16, 2)
-    if width < 128 and not by_block and call.v.dtype not in FIXED_SHIFT_DTYPES:
-        return Tiling(64, 128, 4, 2)
-    return Tiling(128, 64, 4, 3 if width < 128 or call.scales is not None else 2)
+        return Tiling(256, 32, 16, 2) if tall and call.scales is None else Tiling(128, 32, 8, 2)
+    if width < 128 and call.v.dtype in FIXED_SHIFT_DTYPES:
+        return Tiling(128, 64, 4, 3, parts=2, registers=168)
+    if width < 128:
+        return Tiling(128, 64, 4, 3) if by_block else Tiling(64, 128, 4, 2)
+    if call.scales is not None:
+        return Tiling(128, 64, 4, 3, parts=2)
+    return Tiling(256, 64, 8, 3, parts=2) if tall else Tiling(128, 64, 4, 2, parts=2)
 
 
 class TritonBackend(Backend):
@@ -78,7 +94,7 @@ class TritonBackend(Backend):
             return None if knobs.runtime.interpret else "Triton needs a GPU"
         if device.type not in LAUNCH_FLOPS:
             return f"Triton does not run on {device.type}"
-        if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
+        if device.type == "cuda" and gpu(device).family == "too old":
             return "Triton needs compute capability 8.0 or higher"
         return None
 
@@ -105,10 +121,12 @@ def launch(call: Call) -> Result:
     width = max(triton.next_power_of_2(dim), 32)
     family, launch_flops, options = gpu(call.q.device)
     tile = tiling(call, width, family)
+    if tile.registers:
+        options = options | {"maxnreg": tile.registers}
     # The kernel takes row maxima before scaling, which is right only for a scale that is not negative.
     q, k, v = map(_describable, (-call.q if call.scale < 0 else call.q, call.k, call.v))
     mask = call.mask.view(torch.uint8) if call.mask is not None and call.mask.dtype == torch.bool else call.mask
-    index, counts, key_end = call.blocks or (None, None, None)
+    index, counts, key_end, head_order = call.blocks or (None,) * 4
     out, lse = empty_result(call)
     strides = [None if x is None else x.stride() for x in (q, k, v, mask, index, counts)]
 
@@ -118,10 +136,10 @@ def launch(call: Call) -> Result:
     share = count_blocks(programs, launches)
     for first in range(0, programs, share):
         attention[(min(share, programs - first),)](
-            q, k, v, out, lse, mask, index, counts, key_end, *(call.scales or (None, None)), *strides,
+            q, k, v, out, lse, mask, index, counts, key_end, head_order, *(call.scales or (None, None)), *strides,
             first, queries, keys, heads, heads // kv_heads, abs(call.scale),
             D=dim, CAUSAL=call.causal, FIXED_SHIFT=v.dtype in FIXED_SHIFT_DTYPES,
-            BLOCK_M=tile.rows, BLOCK_N=tile.keys, BLOCK_D=width,
+            BLOCK_M=tile.rows, BLOCK_N=tile.keys, BLOCK_D=width, PARTS=tile.parts,
             num_warps=tile.warps, num_stages=tile.stages, **options,
         )  # fmt: skip
     return Result(out, lse)

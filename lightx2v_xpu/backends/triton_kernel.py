@@ -1,6 +1,7 @@
 """Flash attention in portable Triton.
 
-One program takes BLOCK_M query rows of one head and walks its key blocks, BLOCK_N keys a step.
+One program takes BLOCK_M query rows of one head and walks its key blocks, BLOCK_N keys a step. The rows come in
+PARTS parts, held in tuples. With two, the softmax of one part runs while the matrix units work on the other.
 
 The fast loop takes the whole blocks. With FIXED_SHIFT it subtracts the first block's row maximum
 from every score, so it needs no running maximum and never rescales the accumulator. That shift
@@ -40,59 +41,109 @@ def _first_key(index, step, BLOCK_N: tl.constexpr):
 
 
 @triton.jit
-def _products(q, k_rows, n):
-    return tl.dot(q, k_rows.load([n, 0]).T).to(tl.float32)
+def _key_scale(k_scales, n):
+    return 1.0 if k_scales is None else tl.load(k_scales + n // KEY_BLOCK)
 
 
 @triton.jit
-def _factor(row_scale, k_scales, n):
-    """What turns each row's products with the keys from n on into scores."""
-    if k_scales is not None:
-        row_scale *= tl.load(k_scales + n // KEY_BLOCK)
-    return row_scale
+def _products(q, k):
+    products = ()
+    for i in tl.static_range(len(q)):
+        products += (tl.dot(q[i], k.T).to(tl.float32),)
+    return products
 
 
 @triton.jit
-def _fast_loop(q, k_rows, v_rows, index, steps, row_scale, k_scales, acc, FIXED_SHIFT: tl.constexpr):
-    """The accumulator, each row's sum of weights, and its shift in units of log2."""
+def _fast_step(state, s, factor, v, FIXED_SHIFT: tl.constexpr, CUT: tl.constexpr):
+    acc, total_p, shift = state
+    if not FIXED_SHIFT:
+        raised = tl.maximum(shift, tl.max(s, 1) * factor)
+        decay = tl.exp2(shift - raised)
+        acc *= decay[:, None]
+        total_p *= decay
+        shift = raised
+    p = tl.exp2(s * factor[:, None] - shift[:, None])
+    if CUT:
+        KEPT_BITS: tl.constexpr = -(2 ** (tl.float32.fp_mantissa_width - v.dtype.fp_mantissa_width))
+        p = (p.to(tl.int32, bitcast=True) & KEPT_BITS).to(tl.float32, bitcast=True)
+    return tl.dot(p.to(v.dtype), v, acc), total_p + tl.sum(p, 1), shift
+
+
+@triton.jit
+def _fast_loop(q, k_rows, v_rows, index, steps, row_scales, k_scales, FIXED_SHIFT: tl.constexpr):
+    """The parts' states after `steps` whole steps, and whether they can be trusted. It works in units of log2."""
     BLOCK_N: tl.constexpr = k_rows.block_shape[0]
     # Under a fixed shift the largest weight is not exactly 1, and its rounding must cancel in the division.
     # Cutting off the low bits is the cheap way to round, once the weights are raised by what it takes on average.
     CUT: tl.constexpr = FIXED_SHIFT and k_scales is None
-    KEPT_BITS: tl.constexpr = -(2 ** (tl.float32.fp_mantissa_width - v_rows.dtype.fp_mantissa_width))
     RAISE: tl.constexpr = 0.5 ** (v_rows.dtype.fp_mantissa_width + 1) if CUT else 0.0
 
-    first = _first_key(index, 0, BLOCK_N)
-    factor = _factor(row_scale, k_scales, first)
-    total_p = tl.zeros_like(factor)
-    shift = tl.max(_products(q, k_rows, first), 1) * factor - RAISE if FIXED_SHIFT else total_p - INF
+    n = _first_key(index, 0, BLOCK_N)
+    key_scale = _key_scale(k_scales, n) * LOG2_E
+    first, states = _products(q, k_rows.load([n, 0])) if FIXED_SHIFT else None, ()
+    for i in tl.static_range(len(q)):
+        zeros = tl.zeros_like(row_scales[i])
+        shift = tl.max(first[i], 1) * (row_scales[i] * key_scale) - RAISE if FIXED_SHIFT else zeros - INF
+        states += ((tl.zeros(q[i].shape, tl.float32), zeros, shift),)
+
     for step in range(steps):
-        n = _first_key(index, step, BLOCK_N)
-        # Fetched a step ahead, or the softmax would wait for it.
-        next_factor = _factor(row_scale, k_scales, _first_key(index, tl.minimum(step + 1, steps - 1), BLOCK_N))
-        s = _products(q, k_rows, n)
-        if not FIXED_SHIFT:
-            raised = tl.maximum(shift, tl.max(s, 1) * factor)
-            decay = tl.exp2(shift - raised)
-            acc *= decay[:, None]
-            total_p *= decay
-            shift = raised
-        p = tl.exp2(s * factor[:, None] - shift[:, None])
-        if CUT:
-            p = (p.to(tl.int32, bitcast=True) & KEPT_BITS).to(tl.float32, bitcast=True)
-        total_p += tl.sum(p, 1)
-        acc = tl.dot(p.to(v_rows.dtype), v_rows.load([n, 0]), acc)
-        factor = next_factor
-    return acc, total_p, shift + RAISE
+        # Fetched a step ahead, so that neither the loads of K and V nor the softmax wait for them.
+        following = _first_key(index, tl.minimum(step + 1, steps - 1), BLOCK_N)
+        following_scale = _key_scale(k_scales, following) * LOG2_E
+        k = k_rows.load([n, 0])
+        if len(q) > 1:  # A wait for V between the products and the softmax would keep the two from overlapping.
+            v = v_rows.load([n, 0])
+        s, updated = _products(q, k), ()
+        if len(q) == 1:
+            v = v_rows.load([n, 0])
+        for i in tl.static_range(len(q)):
+            updated += (_fast_step(states[i], s[i], row_scales[i] * key_scale, v, FIXED_SHIFT, CUT),)
+        states, n, key_scale = updated, following, following_scale
+
+    # Besides an overflow, the rounding of a vast shift can push every weight to zero.
+    sound = tl.full(row_scales[0].shape, 1, tl.int1)
+    for i in tl.static_range(len(q)):
+        acc, total_p, _ = states[i]
+        sound &= (tl.sum(tl.abs(acc), 1) + total_p < SUM_LIMIT) & (total_p > 0.5)
+    trusted, kept = tl.min(sound.to(tl.int32)) == 1, ()
+    for i in tl.static_range(len(q)):
+        acc, total_p, shift = states[i]
+        shift = tl.where(trusted, (shift + RAISE) * LN_2, -INF)
+        kept += ((tl.where(trusted, acc, 0.0), tl.where(trusted, total_p, 0.0)[:, None], shift[:, None]),)
+    return kept, trusted
+
+
+@triton.jit
+def _careful_step(state, s, v):
+    """It works in natural units, in which the lowest finite mask value does not overflow."""
+    acc, total_p, shift = state
+    raised = tl.maximum(shift, tl.max(s, 1, keep_dims=True))
+    finite = tl.where(raised == -INF, 0.0, raised)
+    decay = tl.exp2((shift - finite) * LOG2_E)
+    weights = tl.exp2((s - finite) * LOG2_E).to(v.dtype)
+    return tl.dot(weights, v, acc * decay), total_p * decay + tl.sum(weights.to(tl.float32), 1, keep_dims=True), raised
+
+
+@triton.jit
+def _masked(s, rows, columns, allowed, mask, strides, CAUSAL: tl.constexpr):
+    if CAUSAL:
+        allowed &= columns <= rows
+    if mask is not None:
+        entries = tl.load(mask + rows.to(tl.int64) * strides[2] + columns.to(tl.int64) * strides[3], allowed, 0)
+        if mask.dtype.element_ty == tl.uint8:
+            allowed = entries != 0
+        else:
+            s += entries.to(tl.float32)
+    return tl.where(allowed, s, -INF)
 
 
 @triton.jit(do_not_specialize=["first_program", "queries", "keys", "heads", "group"])
 def attention(
-    Q, K, V, Out, Lse, Mask, Index, Counts, KeyEnd, QScales, KScales,
+    Q, K, V, Out, Lse, Mask, Index, Counts, KeyEnd, HeadOrder, QScales, KScales,
     q_strides, k_strides, v_strides, mask_strides, index_strides, count_strides,
     first_program, queries, keys, heads, group, scale,
     D: tl.constexpr, CAUSAL: tl.constexpr, FIXED_SHIFT: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr, PARTS: tl.constexpr,
 ):  # fmt: skip
     # Neighbouring programs share a head, so that its keys stay in cache.
     program = first_program + tl.program_id(0)
@@ -100,18 +151,28 @@ def attention(
     m = program % tiles * BLOCK_M
     b = (program // tiles // heads).to(tl.int64)
     h = (program // tiles % heads).to(tl.int64)
+    if HeadOrder is not None:
+        h = tl.load(HeadOrder + h)
     kv = h // group
-    rows = m + tl.arange(0, BLOCK_M)
-    live = rows < queries
 
-    q = _rows(Q + b * q_strides[0] + h * q_strides[2], q_strides[1], queries, D, BLOCK_M, BLOCK_D).load([m, 0])
+    ROWS: tl.constexpr = BLOCK_M // PARTS
+    q_rows = _rows(Q + b * q_strides[0] + h * q_strides[2], q_strides[1], queries, D, ROWS, BLOCK_D)
     k_rows = _rows(K + b * k_strides[0] + kv * k_strides[2], k_strides[1], keys, D, BLOCK_N, BLOCK_D)
     v_rows = _rows(V + b * v_strides[0] + kv * v_strides[2], v_strides[1], keys, D, BLOCK_N, BLOCK_D)
-
-    row_scale = tl.full([BLOCK_M], scale, tl.float32)
-    if QScales is not None:
-        row_scale *= tl.load(QScales + (b * heads + h) * queries + rows, live, 0.0)
+    if Mask is not None:
+        Mask += b * mask_strides[0] + h * mask_strides[1]
+    if KScales is not None:
         KScales += (b * (heads // group) + kv) * tl.cdiv(keys, KEY_BLOCK)
+
+    q, rows, row_scales = (), (), ()
+    for i in tl.static_range(PARTS):
+        q += (q_rows.load([m + i * ROWS, 0]),)
+        part = m + i * ROWS + tl.arange(0, ROWS)
+        row_scale = tl.full([ROWS], scale, tl.float32)
+        if QScales is not None:
+            row_scale *= tl.load(QScales + (b * heads + h) * queries + part, part < queries, 0.0)
+        rows += (part[:, None],)
+        row_scales += (row_scale,)
 
     if Index is not None:
         block = (m // QUERY_BLOCK).to(tl.int64)
@@ -125,21 +186,18 @@ def attention(
         if Mask is not None:
             whole *= 0
 
-    acc = tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
-    total_p = tl.zeros([BLOCK_M], tl.float32)
-    shift = tl.full([BLOCK_M], -INF, tl.float32)
+    # A state is the accumulator, each row's sum of weights, and its shift. Here the last two are columns, which take
+    # the layout of the scores; as vectors they would take the mask's, and the softmax would be done in both.
+    blank = (
+        tl.zeros([ROWS, BLOCK_D], tl.float32),
+        tl.zeros([ROWS, 1], tl.float32),
+        tl.full([ROWS, 1], -INF, tl.float32),
+    )
+    states, trusted = (blank,) * PARTS, whole == 0
     if whole > 0:
-        acc, total_p, shift = _fast_loop(q, k_rows, v_rows, Index, whole, row_scale * LOG2_E, KScales, acc, FIXED_SHIFT)
+        states, trusted = _fast_loop(q, k_rows, v_rows, Index, whole, row_scales, KScales, FIXED_SHIFT)
 
-    # Besides an overflow, the rounding of a vast shift can push every weight to zero.
-    sound = tl.min(((tl.sum(tl.abs(acc), 1) + total_p < SUM_LIMIT) & (total_p > 0.5)).to(tl.int32)) == 1
-    acc = tl.where(sound, acc, 0.0)
-    # As columns these take the layout of the scores. As vectors they take the mask's, and the softmax is done in both.
-    total_p = tl.where(sound, total_p, 0.0)[:, None]
-    shift = tl.where(sound, shift * LN_2, -INF)[:, None]
-
-    # The careful loop works in natural units, in which the lowest finite mask value does not overflow.
-    for step in tl.range(tl.where(sound, whole, 0), total, num_stages=1):
+    for step in tl.range(tl.where(trusted, whole, 0), total, num_stages=1):
         n = _first_key(Index, step, BLOCK_N)
         columns = n + tl.arange(0, BLOCK_N)
         exists = columns < keys
@@ -147,28 +205,17 @@ def attention(
         if KeyEnd is not None:
             exists &= (step < whole) | (columns < tl.load(KeyEnd + b))
             v = tl.where(exists[:, None], v, tl.zeros_like(v))
-        s = _products(q, k_rows, n) * _factor(row_scale, KScales, tl.minimum(n, keys - 1))[:, None]
-        allowed = live[:, None] & exists[None, :]
-        if CAUSAL:
-            allowed &= columns[None, :] <= rows[:, None]
-        if Mask is not None:
-            offsets = rows.to(tl.int64)[:, None] * mask_strides[2] + columns.to(tl.int64)[None, :] * mask_strides[3]
-            mask = tl.load(Mask + b * mask_strides[0] + h * mask_strides[1] + offsets, allowed, 0)
-            if Mask.dtype.element_ty == tl.uint8:
-                allowed = mask != 0
-            else:
-                s += mask.to(tl.float32)
-        s = tl.where(allowed, s, -INF)
-        raised = tl.maximum(shift, tl.max(s, 1, keep_dims=True))
-        finite = tl.where(raised == -INF, 0.0, raised)
-        decay = tl.exp2((shift - finite) * LOG2_E)
-        weights = tl.exp2((s - finite) * LOG2_E).to(V.dtype.element_ty)
-        total_p = total_p * decay + tl.sum(weights.to(tl.float32), 1, keep_dims=True)
-        acc = tl.dot(weights, v, acc * decay)
-        shift = raised
+        k, key_scale, updated = k_rows.load([n, 0]).T, _key_scale(KScales, tl.minimum(n, keys - 1)), ()
+        for i in tl.static_range(PARTS):
+            s = tl.dot(q[i], k).to(tl.float32) * (row_scales[i] * key_scale)[:, None]
+            s = _masked(s, rows[i], columns[None, :], (rows[i] < queries) & exists[None, :], Mask, mask_strides, CAUSAL)
+            updated += (_careful_step(states[i], s, v),)
+        states = updated
 
-    total_p = tl.where(total_p == 0, 1.0, total_p)
     head = b * queries * heads + h
-    out_rows = _rows(Out + head * D, heads * D, queries, D, BLOCK_M, BLOCK_D)
-    out_rows.store([m, 0], (acc / total_p).to(Out.dtype.element_ty))
-    tl.store(Lse + head + rows.to(tl.int64)[:, None] * heads, shift + tl.log(total_p), live[:, None])
+    out_rows = _rows(Out + head * D, heads * D, queries, D, ROWS, BLOCK_D)
+    for i in tl.static_range(PARTS):
+        acc, total_p, shift = states[i]
+        total_p = tl.where(total_p == 0, 1.0, total_p)
+        out_rows.store([m + i * ROWS, 0], (acc / total_p).to(Out.dtype.element_ty))
+        tl.store(Lse + head + rows[i].to(tl.int64) * heads, shift + tl.log(total_p), rows[i] < queries)

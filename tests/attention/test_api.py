@@ -173,7 +173,7 @@ def test_block_lists_say_what_the_mask_says(queries, keys, additive, causal, dat
     allowed[top:, left : left + data.draw(st.integers(0, keys))] = False
     mask = allowed.float().log() if additive else allowed
     call = Call(randn(1, queries, 1, 8), randn(1, keys, 1, 8), None, 1.0, mask[None, None], causal)
-    index, counts, _ = block_list(block_map(call), call)
+    index, counts = block_list(block_map(call), call)[:2]
     for row, band in enumerate((allowed.tril() if causal else allowed).split(128)):
         blocks = band.split(64, dim=1)
         whole = [i for i, block in enumerate(blocks) if block.all() and block.shape[1] == 64]

@@ -23,6 +23,7 @@ from lightx2v_xpu.backends.xe.variants import SIMD16, Family, variant_for
 
 # The most rows, and bytes from row to row, that a 2D block operation takes.
 MAX_EXTENT = 2**24
+# The values of the enum in attention.cl.
 MASK_KINDS = {None: 0, torch.bool: 1, torch.float16: 2, torch.bfloat16: 2, torch.float32: 3}
 
 _starting = threading.Lock()
@@ -97,7 +98,7 @@ def in_rows(x: Tensor, alignment: int) -> Tensor:
 
 def arguments(call: Call, out: Tensor, lse: Tensor) -> Arguments:
     q, k, v, mask = call.q, call.k, call.v, call.mask
-    index, counts, key_end = call.blocks or (None, None, None)
+    index, counts, key_end, _ = call.blocks or (None,) * 4
     q_scale, k_scale = call.scales or (None, None)
     tensors = (q, k, v, out, lse, mask, index, counts, key_end, q_scale, k_scale)
     (q_b, q_m, q_h, _), (k_b, k_n, k_h, _), (v_b, v_n, v_h, _) = map(_byte_strides, (q, k, v))
