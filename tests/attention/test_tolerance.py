@@ -1,5 +1,6 @@
 """`tolerance=`: the true error over all rows stays within the budget, whatever the input."""
 
+import math
 from functools import cache
 from unittest import mock
 
@@ -9,11 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lightx2v_xpu import backends, sdp
-from lightx2v_xpu.attention.approx import control, forecast, packing, probe, survey, unpacking
+from lightx2v_xpu.attention.approx import control, forecast, packing, probe, rehearsal, replay, survey, unpacking
 from lightx2v_xpu.attention.approx.order import compact_order, touching_blocks
 from lightx2v_xpu.attention.op import attend
 from lightx2v_xpu.attention.site import Budget
-from lightx2v_xpu.backends.contract import Result
+from lightx2v_xpu.backends.contract import Call, Result
 from lightx2v_xpu.bench.hard_inputs import HARD_INPUTS
 from lightx2v_xpu.bench.workload import video_qkv
 from tests.attention.sites import Listener
@@ -74,7 +75,7 @@ def test_the_gpu_way_of_planning(device):
         mock.patch.dict(probe.BUSY_TILES, cpu=24),
         mock.patch.dict(survey.CHUNK_ELEMENTS, cpu=2**26),
         mock.patch.object(survey, "estimating_dtype", return_value=torch.bfloat16),
-        mock.patch.object(forecast, "estimating_dtype", return_value=torch.bfloat16),
+        mock.patch.object(rehearsal, "estimating_dtype", return_value=torch.bfloat16),
     ):
         assert within(Budget(0.1, GRID), *video(device))[2].density < 0.8
 
@@ -190,6 +191,38 @@ def test_the_gpu_kernels_serve_a_tolerance(device, name):
     assert 0.005 < errors(out, sdp(q, k, v, backend="torch")) <= 0.3
 
 
+@pytest.mark.parametrize(
+    ("int8_error", "skipped", "precision", "runs"),
+    [(0, 1, "int8", 1), (1, 1, "16-bit", 2), (1, 0, "16-bit", 1)],
+    ids=["won", "the plan is 16-bit", "there is no plan"],
+)
+def test_starting_before_the_plan_is_read_changes_nothing(device, int8_error, skipped, precision, runs):
+    def steered(*arguments):
+        honest = forecast.forecast(*arguments)
+        return honest._replace(int8_error=honest.int8_error + int8_error, skipped=honest.skipped * skipped)
+
+    name = "xe" if device.type == "cpu" else "triton"
+    backend = backends.get(name)
+    if reason := backend.missing(device):
+        pytest.skip(reason)
+    q, k, v = (x[:, :1300, :1] for x in video(device))
+    site, outs = Listener(Budget(0.3)), []
+    for limit in (0, math.inf):
+        with (
+            mock.patch.dict(control.WAGER_FLOPS, {device.type: limit}),
+            mock.patch.object(replay, "LARGEST_INPUTS", 0),
+            mock.patch.object(control, "forecast", steered),
+            mock.patch.object(backend, "run", wraps=backend.run) as run,
+        ):
+            outs.append(attend(q, k, v, backend=name, site=site)[0])
+    assert torch.equal(*outs)
+    assert site.outcomes[0] == site.outcomes[1]
+    assert site.outcomes[0].precision == precision
+    lists = [call.blocks for (call,), _ in run.call_args_list if call.blocks and call.q.shape[1] == 1300]
+    assert len(lists) == runs
+    assert lists[0].counts.any() == (precision == "int8")
+
+
 @pytest.mark.parametrize("scale_rows", [0, 1, 64])
 def test_the_fused_pass_packs_what_pytorch_does(device, scale_rows):
     pytest.importorskip("triton")
@@ -205,6 +238,30 @@ def test_the_fused_pass_packs_what_pytorch_does(device, scale_rows):
     torch.testing.assert_close(fused._replace(int8=None), plain._replace(int8=None))
     if scale_rows:
         assert (fused.int8 - plain.int8).abs().float().mean() < 0.001
+
+
+@pytest.mark.parametrize(("keys", "dim"), [(640, 64), (1100, 72), (70, 8)])
+def test_the_fused_passes_rehearse_as_pytorch_does(device, keys, dim):
+    pytest.importorskip("triton")
+    q, k, v = (torch.randn(1, n, 3, dim, device=device).half() for n in (300, keys, keys))
+    packed = packing.pack_call(Call(q, k, v, 0.2), None, int8=False)
+    # fp16 rows, because Triton's interpreter gets bf16 wrong.
+    packed = packed._replace(
+        **{name: x._replace(rows=x.rows.half()) for name, x in zip("qkv", packed[1:4], strict=True)}
+    )
+    rows, heads = torch.randperm(300, device=device)[:50], slice(1, 3)
+    directions = torch.randn(2, dim, rehearsal.COLUMNS, device=device).half()
+    lse = (packed.q.rows[heads, rows].float() @ packed.k.rows[heads, :keys].float().mT * 0.2).logsumexp(-1)
+    plain = rehearsal.plain_block_sums(packed, rows, heads, directions.float())
+    fused = rehearsal.fused_block_sums(packed, rows, heads, directions, lse.T.contiguous().T)
+    torch.testing.assert_close(fused, plain, check_dtype=False, rtol=2e-3, atol=5e-3)
+
+    masses, importance = torch.rand(2, *plain.true.shape[:3], device=device)
+    importance[..., 0] = torch.inf
+    rest = (masses, importance, torch.rand(2, 19, device=device))
+    torch.testing.assert_close(
+        rehearsal.fused_level_sums(fused, *rest), rehearsal.plain_level_sums(plain, *rest), rtol=2e-3, atol=1e-2
+    )
 
 
 def test_the_fused_pass_unpacks_what_pytorch_does(device):

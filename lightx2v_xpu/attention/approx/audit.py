@@ -66,7 +66,7 @@ def _tickets(risks: Tensor, totals: Tensor) -> Tensor:
 
 def _draw(tickets: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Rows [count, H], one from each equal share of the tickets, and how many rows each stands for."""
-    ends = tickets.cumsum(-1)
-    total = ends[:, -1:]
-    rows = torch.searchsorted(ends, scattered(count, FINE, ends.device) * total // FINE, right=True)
+    ends = tickets.view(-1).cumsum(0).view_as(tickets)  # A GPU is slow to scan a few long rows.
+    total = tickets.sum(1, keepdim=True)
+    rows = torch.searchsorted(ends, ends[:, -1:] - scattered(count, FINE, ends.device) * total // FINE)
     return rows.T, (total / (count * tickets.gather(1, rows))).T

@@ -1,6 +1,7 @@
 """Error control: plan from a forecast, run, audit, and tighten or give up."""
 
 import math
+from functools import partial
 from statistics import fmean
 from typing import NamedTuple
 
@@ -9,24 +10,31 @@ from torch import Tensor
 
 from lightx2v_xpu import backends
 from lightx2v_xpu.attention import exact
-from lightx2v_xpu.attention.approx.audit import audit
-from lightx2v_xpu.attention.approx.forecast import Forecast, forecast
+from lightx2v_xpu.attention.approx.audit import Audit, audit
+from lightx2v_xpu.attention.approx.forecast import Forecast, forecast, sampled_rows
 from lightx2v_xpu.attention.approx.packing import Packing, pack_call
 from lightx2v_xpu.attention.approx.parts import lse_of, merge, select, without_idle_mask
 from lightx2v_xpu.attention.approx.plan import cheapest, tighter
-from lightx2v_xpu.attention.approx.replay import replayed
+from lightx2v_xpu.attention.approx.probe import attend_rows
+from lightx2v_xpu.attention.approx.replay import replayed, together
 from lightx2v_xpu.attention.approx.sparse import Selection, complete, select_blocks
 from lightx2v_xpu.attention.approx.survey import Survey, survey
 from lightx2v_xpu.attention.site import Budget, Grid, Outcome
-from lightx2v_xpu.backends.contract import Backend, Call, Result
+from lightx2v_xpu.backends.contract import Backend, BlockList, Call, Result
 
 MIN_TOLERANCE = 0.006
 MIN_INT8_TOLERANCE = 0.01
 MIN_TOKENS = 4096
 # Below this much work in a sample, the launches for planning cost more than they can save.
 MIN_FLOPS = {"cpu": 0, "xpu": 5e11, "cuda": 5e12}
+# Below this much, the GPU would stand idle for a good part of the call while the host reads the plan and catches up.
+# So the host issues the usual attempt first, and reads the plan afterwards.
+WAGER_FLOPS = {"cuda": 3e13}
 # A plan aims this far inside the budget, so that its audit, margin included, nearly always passes.
-AIM = 0.9
+AIM = 0.96
+# A rare key spoils a whole row, and no audit sees it. A budget that is worth N spoiled rows is uncertain by
+# 1 / sqrt(N) of itself, and a plan leaves this many times that unspent.
+RARE_MARGIN = 1.5
 # The slowest plan worth starting on, relative to exact attention.
 WORTH_TRYING = 0.92
 ATTEMPTS = 3
@@ -49,15 +57,24 @@ class Prepared(NamedTuple):
     found: Survey
     expected: Forecast
     chosen: Selection
+    wager: BlockList | None
+    """The chosen blocks if the plan is to run them in int8, as it nearly always is, and otherwise empty lists."""
+
+
+class Attempt(NamedTuple):
+    kept: Result
+    """The kernel's result for all blocks so far."""
+    out: Tensor | None
+    """None if it failed its audit."""
+    audit: Audit
 
 
 def declined(call: Call, budget: Budget) -> str | None:
     """Why `call` runs exact whatever its values are, or None."""
-    _, queries, heads, dim = call.q.shape
-    keys = call.k.shape[1]
+    queries, keys = call.q.shape[1], call.k.shape[1]
     if budget.tolerance < MIN_TOLERANCE:
         return f"a tolerance below {MIN_TOLERANCE} runs exact"
-    if min(queries, keys) < MIN_TOKENS or 4 * queries * keys * heads * dim < MIN_FLOPS.get(call.q.device.type, 0):
+    if min(queries, keys) < MIN_TOKENS or _flops(call) < MIN_FLOPS.get(call.q.device.type, 0):
         return "too small to gain from a tolerance"
     if call.need_lse:
         return "calls that return the log-sum-exp run exact"
@@ -71,13 +88,23 @@ def attend_within(name: str, call: Call, budget: Budget) -> tuple[Result, Outcom
     outs, outcomes = [], []
     with torch.autocast(call.q.device.type, enabled=False):
         for b in range(len(call.q)):
-            sample = select(call, batch=slice(b, b + 1))
+            sample = call._replace(need_lse=True) if len(call.q) == 1 else select(call, batch=slice(b, b + 1))
             out, outcome = _joint(name, sample, budget)
             outs.append(exact.run(name, sample).out if out is None else out)
             outcomes.append(outcome)
     worst = max(outcomes, key=lambda outcome: outcome.error)
     density = fmean(outcome.density for outcome in outcomes)
     return Result(outs[0] if len(outs) == 1 else torch.cat(outs), None), worst._replace(density=density)
+
+
+def _flops(call: Call) -> int:
+    """Of one sample."""
+    return 4 * call.q.shape[1:].numel() * call.k.shape[1]
+
+
+def _aim(call: Call, tolerance: float) -> float:
+    spoiled_rows = tolerance**2 * call.q.shape[1] * call.q.shape[2]
+    return AIM * tolerance / math.sqrt(1 + RARE_MARGIN / math.sqrt(spoiled_rows))
 
 
 def _has_text(call: Call, budget: Budget) -> bool:
@@ -105,7 +132,7 @@ def _video(name: str, call: Call, text: Result | None, budget: Budget) -> Sample
     int8 = backend.takes_int8(call.q.device) and budget.tolerance >= MIN_INT8_TOLERANCE
     # A mask is indexed by position, and reordering it would take L x L memory.
     grid = None if call.mask is not None or call.causal else budget.grid
-    aim = call.q.new_full((), AIM * budget.tolerance, dtype=torch.float32)
+    aim = call.q.new_full((), _aim(call, budget.tolerance), dtype=torch.float32)
     with replayed(_prepare, backend, call, text, grid, int8, aim) as prepared:
         return _carry_out(backend, call, text, prepared, budget.tolerance)
 
@@ -116,29 +143,42 @@ def _prepare(backend: Backend, call: Call, text: Result | None, grid: Grid | Non
         centre_scores = [call.q[0, :, h].float() @ centre for h, centre in enumerate(packing.centre * call.scale)]
         text = Result(text.out, lse_of(text) - torch.stack(centre_scores, dim=1))
     calls = {precision: packing.as_call(precision) for precision in ((False, True) if int8 else (False,))}
-    found = survey(packing)
-    expected = forecast(backend, packing, calls, found, text)
-    plan = cheapest(expected, aim, tuple(calls))
-    return Prepared(packing, calls, text, found, expected, select_blocks(packing, found, plan))
+    rows = sampled_rows(packing)
+    found, probes = together(partial(survey, packing), lambda: [attend_rows(backend, x, rows) for x in calls.values()])
+    expected = forecast(packing, found, probes[0], probes[-1], text)
+    chosen = select_blocks(packing, found, cheapest(expected, aim, tuple(calls)))
+    wager = None
+    if int8 and _flops(call) < WAGER_FLOPS.get(call.q.device.type, 0):
+        wager = chosen.blocks._replace(counts=chosen.blocks.counts * chosen.plan.runs_int8_within(WORTH_TRYING))
+    return Prepared(packing, calls, text, found, expected, chosen, wager)
 
 
 def _carry_out(backend: Backend, call: Call, text: Result | None, prepared: Prepared, tolerance: float) -> Sample:
     """A failed audit adds blocks to what the kernel has done, so no block is computed twice."""
-    packing, calls, centred_text, found, expected, chosen = prepared
-    outline, kept = chosen.plan.outline(), None
+    packing, calls, centred_text, found, expected, chosen, wager = prepared
+
+    def attempt(chosen: Selection, int8: bool, earlier: Result | None = None) -> Attempt:
+        kept = merge(backend.run(calls[int8]._replace(blocks=chosen.blocks)), earlier)
+        estimate = complete(packing, chosen, kept, centred_text)
+        checked = audit(backend, call, text, found, estimate, tolerance)
+        return Attempt(kept, estimate.out if checked.bound <= tolerance else None, checked)
+
+    latest = None if wager is None else attempt(chosen._replace(blocks=wager), True)
+    outline = chosen.plan.outline()
     if outline.time > WORTH_TRYING:
         return Sample(None, Outcome(backend.name, "nothing to gain within the tolerance"))
-    for _ in range(ATTEMPTS):
-        kept = merge(backend.run(calls[outline.int8]._replace(blocks=chosen.blocks)), kept)
-        estimate = complete(packing, chosen, kept, centred_text)
-        error, bound = audit(backend, call, text, found, estimate, tolerance)
-        if bound <= tolerance:
-            precision = "int8" if outline.int8 else "16-bit"
-            return Sample(estimate.out, Outcome(backend.name, None, outline.density, precision, error))
-        del estimate
-        plan = tighter(expected, outline.error * AIM * tolerance / bound, chosen.plan, outline.int8)
+    if latest is None or not outline.int8:
+        latest = attempt(chosen, outline.int8)
+    for _ in range(ATTEMPTS - 1):
+        if latest.out is not None:
+            break
+        plan = tighter(expected, outline.error * _aim(call, tolerance) / latest.audit.bound, chosen.plan, outline.int8)
         earlier, outline = outline, plan.outline()
         if outline.time == math.inf or outline.density <= earlier.density:
             break
         chosen = select_blocks(packing, found, plan, chosen)
-    return Sample(None, Outcome(backend.name, "the approximation failed its error check"))
+        latest = attempt(chosen, outline.int8, latest.kept)
+    if latest.out is None:
+        return Sample(None, Outcome(backend.name, "the approximation failed its error check"))
+    precision = "int8" if outline.int8 else "16-bit"
+    return Sample(latest.out, Outcome(backend.name, None, outline.density, precision, latest.audit.error))

@@ -1,4 +1,4 @@
-"""`packing.fill` and `unpacking.fill` as Triton kernels of one pass each. A program takes ROWS rows of one head."""
+"""The passes of `packing`, `rehearsal` and `unpacking` that touch every token, as one Triton kernel each."""
 
 import triton
 import triton.language as tl
@@ -75,3 +75,56 @@ def unpack_rows(
     tl.store(Lse + target, top + tl.log(total), live)
     tl.store(Guessed + target, guessed, live)
     tl.store(Size + target, tl.sum(x * x, 1), live)
+
+
+@triton.jit(do_not_specialize=["lse_head_stride", "lse_row_stride", "sampled", "q_length", "k_length", "keys"])
+def sum_blocks(
+    Q, K, V, Rows, Directions, Lse, Sums, Means, lse_head_stride, lse_row_stride, sampled, q_length, k_length, keys,
+    scale, D: tl.constexpr, BLOCK_D: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, BLOCKS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """A program takes ROWS sampled rows of one head through BLOCKS key blocks."""
+    h = tl.program_id(2).to(tl.int64)
+    r = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    n, d, c = tl.arange(0, KEYS), tl.arange(0, BLOCK_D), tl.arange(0, COLUMNS)
+    live, real = r < sampled, d < D
+    rows = h * q_length + tl.load(Rows + r, live, 0)
+    q = tl.load(Q + rows[:, None] * D + d[None, :], real[None, :], 0)
+    lse = tl.load(Lse + h * lse_head_stride + r * lse_row_stride, live, 0)
+    directions = tl.load(Directions + (h * D + d)[:, None] * COLUMNS + c[None, :], real[:, None], 0)
+
+    count, first = tl.cdiv(keys, KEYS), tl.program_id(1) * BLOCKS
+    for block in range(first, tl.minimum(first + BLOCKS, count)):
+        offsets = (h * k_length + block * KEYS) * D + n[:, None] * D + d[None, :]
+        sketch = tl.where(c[None, :] == 0, 1.0, tl.dot(tl.load(V + offsets, real[None, :], 0), directions))
+        k = tl.load(K + offsets, real[None, :], 0)
+        p = tl.where((block * KEYS + n < keys)[None, :], tl.exp(tl.dot(q, k.T) * scale - lse[:, None]), 0.0)
+        sums = tl.dot(p.to(k.dtype), sketch.to(k.dtype))
+        tl.store(Sums + ((h * sampled + r[:, None]) * count + block) * COLUMNS + c[None, :], sums, live[:, None])
+        if tl.program_id(0) == 0:
+            tl.store(Means + (h * count + block) * COLUMNS + c, tl.sum(sketch, 0) / KEYS)
+
+
+@triton.jit(do_not_specialize=["count"])
+def sum_levels(
+    Sums, Means, Masses, Importance, Threshold, Exact, Lost, Guess, count,
+    LEVELS: tl.constexpr, BLOCK_L: tl.constexpr, BLOCKS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """A program takes one row of one head. One more level, which skips every block, gives the exact sum."""
+    h = tl.program_id(1).to(tl.int64)
+    row = h * tl.num_programs(0) + tl.program_id(0)
+    level, c = tl.arange(0, BLOCK_L)[:, None], tl.arange(0, COLUMNS)[None, :]
+    threshold = tl.load(Threshold + h * LEVELS + level, level < LEVELS, 0)
+    lost, guess = tl.zeros([BLOCK_L, COLUMNS], tl.float32), tl.zeros([BLOCK_L, COLUMNS], tl.float32)
+    for first in range(0, count, BLOCKS):
+        blocks = first + tl.arange(0, BLOCKS)
+        live = blocks < count
+        skip = (tl.load(Importance + row * count + blocks, live, 0)[None, :] < threshold) | (level == LEVELS)
+        masses = tl.load(Masses + row * count + blocks, live, 0)
+        true = tl.load(Sums + (row * count + blocks)[:, None] * COLUMNS + c, live[:, None], 0)
+        means = tl.load(Means + (h * count + blocks)[:, None] * COLUMNS + c, live[:, None], 0)
+        lost = tl.dot(tl.where(skip, 1.0, 0.0).to(true.dtype), true, lost)
+        guess = tl.dot(tl.where(skip, masses[None, :], 0.0).to(true.dtype), means, guess)
+    tl.store(Exact + (row + level - LEVELS) * COLUMNS + c, lost, level == LEVELS)
+    tl.store(Lost + (row * LEVELS + level) * COLUMNS + c, lost, level < LEVELS)
+    tl.store(Guess + (row * LEVELS + level) * COLUMNS + c, guess, level < LEVELS)

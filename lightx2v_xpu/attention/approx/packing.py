@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lightx2v_xpu.attention.approx.order import SMALLEST_BOX, compact_order
+from lightx2v_xpu.attention.approx.replay import together
 from lightx2v_xpu.attention.site import Grid
 from lightx2v_xpu.backends.contract import KEY_BLOCK, QUERY_BLOCK, Call, Scales, count_blocks, unexpanded
 
@@ -78,17 +79,14 @@ def pack_call(call: Call, grid: Grid | None, int8: bool) -> Packing:
     order = compact_order(grid, q.device)
     key_order = order if len(k) == len(q) else compact_order((1, 1, len(k)), q.device)
     # Softmax ignores any vector taken from all keys alike, so a sample's mean serves as well as the true one.
-    variance, centre = torch.var_mean(k[:: count_blocks(len(k), MOMENT_KEYS) | 1].float(), dim=0)
-    return Packing(
-        call,
-        # Weighted so, a query's energy is the variance of its scores.
-        pack(q, order, weights=variance * call.scale**2, scale_rows=1 if int8 else 0),
-        pack(k, key_order, centre=centre, scale_rows=KEY_BLOCK if int8 else 0),
-        pack(v, key_order),
-        grid,
-        order,
-        centre,
+    moments, packed_v = together(
+        lambda: torch.var_mean(k[:: count_blocks(len(k), MOMENT_KEYS) | 1].float(), dim=0), lambda: pack(v, key_order)
     )
+    variance, centre = moments
+    # Weighted so, a query's energy is the variance of its scores.
+    packed_q = pack(q, order, weights=variance * call.scale**2, scale_rows=1 if int8 else 0)
+    packed_k = pack(k, key_order, centre=centre, scale_rows=KEY_BLOCK if int8 else 0)
+    return Packing(call, packed_q, packed_k, packed_v, grid, order, centre)
 
 
 def pack(

@@ -40,6 +40,11 @@ class Plan(NamedTuple):
         int8, *rest = self.figures.tolist()
         return Outline(bool(int8), *rest)
 
+    def runs_int8_within(self, time: float) -> Tensor:
+        """What the outline would say, without the wait."""
+        int8, *_, taken = self.figures
+        return (int8 > 0) & (taken <= time)
+
 
 def cheapest(forecast: Forecast, error: Tensor | float, precisions: tuple[bool, ...]) -> Plan:
     """The fastest plan expected to stay within the relative `error`. `precisions` says whether each is int8."""

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 T = TypeVar("T")
+U = TypeVar("U")
 
 # A graph holds about four times its inputs, so this limit keeps it within 2.5% of the GPU's memory.
 LARGEST_INPUTS = 1 / 160
@@ -28,6 +29,12 @@ class Graph(NamedTuple):
     inputs: list[Tensor]
     result: Any
     constants: list[Any]
+
+
+class Recording(NamedTuple):
+    constants: list[Any]
+    depth: int = 0
+    """How many side streams are taken."""
 
 
 class Store:
@@ -52,7 +59,7 @@ class Store:
 
 
 _store = Store()
-_constants_read: ContextVar[list[Any] | None] = ContextVar("constants_read", default=None)
+_recording: ContextVar[Recording | None] = ContextVar("recording", default=None)
 
 
 def constant(make: Callable[..., T]) -> Callable[..., T]:
@@ -62,17 +69,34 @@ def constant(make: Callable[..., T]) -> Callable[..., T]:
     @wraps(make)
     def get(*arguments: Hashable) -> T:
         value = cached(*arguments)
-        if (read := _constants_read.get()) is not None:
-            read.append(value)
+        if (recording := _recording.get()) is not None:
+            recording.constants.append(value)
         return value
 
     return get
 
 
+def together(first: Callable[[], T], second: Callable[[], U]) -> tuple[T, U]:
+    """Both results. In a graph the two run side by side, so that small operations hide behind large ones."""
+    if (recording := _recording.get()) is None:
+        return first(), second()
+    main = torch.cuda.current_stream()
+    fork = _side_stream(main.device, recording.depth + 1)
+    fork.wait_stream(main)
+    with torch.cuda.stream(fork):
+        other = second()
+    token = _recording.set(recording._replace(depth=recording.depth + 1))
+    try:
+        return first(), other
+    finally:
+        main.wait_stream(fork)
+        _recording.reset(token)
+
+
 @contextmanager
 def replayed(function: Callable[..., T], *arguments: Any) -> Iterator[T]:
     """`function(*arguments)`, which must never wait for the device. The result is valid inside the block only."""
-    leaves, layout = pytree.tree_flatten(arguments)
+    leaves = _leaves(arguments)
     inputs = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
     if (stream := _stream_for(inputs)) is None:
         yield function(*arguments)
@@ -80,7 +104,7 @@ def replayed(function: Callable[..., T], *arguments: Any) -> Iterator[T]:
 
     def run(tensors: list[Tensor]) -> T:
         rest = iter(tensors)
-        return function(*pytree.tree_unflatten([next(rest) if isinstance(x, Tensor) else x for x in leaves], layout))
+        return function(*pytree.tree_map_only(Tensor, lambda _: next(rest), arguments))
 
     shapes = ((leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else leaf for leaf in leaves)
     key = (function, stream, torch.is_inference_mode_enabled(), *shapes)
@@ -97,6 +121,11 @@ def replayed(function: Callable[..., T], *arguments: Any) -> Iterator[T]:
     _store.put(key, graph)
 
 
+def _leaves(x: Any) -> list[Any]:
+    """The GPU waits for this, and pytree takes several times as long."""
+    return [leaf for item in x for leaf in _leaves(item)] if isinstance(x, tuple) else [x]
+
+
 def _stream_for(inputs: list[Tensor]) -> Hashable | None:
     """The stream that a graph of these inputs would run on, or None if they are not worth one."""
     device = inputs[0].device
@@ -108,20 +137,20 @@ def _stream_for(inputs: list[Tensor]) -> Hashable | None:
 
 def _record(run: Callable[[list[Tensor]], Any], inputs: list[Tensor]) -> Graph:
     inputs = [x.clone(memory_format=torch.contiguous_format) for x in inputs]
-    graph, constants, side = torch.cuda.CUDAGraph(), list[Any](), _side_stream(inputs[0].device)
+    graph, constants, side = torch.cuda.CUDAGraph(), list[Any](), _side_stream(inputs[0].device, 0)
     side.wait_stream(torch.cuda.current_stream(side.device))
-    token = _constants_read.set(constants)
+    token = _recording.set(Recording(constants))
     try:
         with torch.cuda.stream(side):
             run(inputs)  # Kernels compile, and libraries set this stream up, before the recording.
             with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
                 result = run(inputs)
     finally:
-        _constants_read.reset(token)
+        _recording.reset(token)
     return Graph(graph.replay, inputs, result, constants)
 
 
 @lru_cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for all recordings, because cuBLAS keeps a workspace for every stream that it meets."""
+def _side_stream(device: torch.device, depth: int) -> torch.cuda.Stream:
+    """The same for all recordings, because cuBLAS keeps a workspace for every stream that it meets."""
     return torch.cuda.Stream(device)

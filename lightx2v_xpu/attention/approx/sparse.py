@@ -1,6 +1,7 @@
 """Carrying out a plan: the kernel takes the kept blocks, and block means stand in for the rest."""
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from lightx2v_xpu.attention.approx.packing import Packing
 from lightx2v_xpu.attention.approx.parts import merge, share
 from lightx2v_xpu.attention.approx.plan import Plan
+from lightx2v_xpu.attention.approx.replay import together
 from lightx2v_xpu.attention.approx.survey import Survey, head_chunks
 from lightx2v_xpu.attention.approx.unpacking import unpack
 from lightx2v_xpu.attention.masks import BlockMap, block_list
@@ -42,12 +44,14 @@ class Estimate(NamedTuple):
 def select_blocks(packing: Packing, found: Survey, plan: Plan, earlier: Selection | None = None) -> Selection:
     """The blocks that `plan` keeps, less those that an `earlier` selection has covered."""
     skip = found.importance < plan.threshold[:, None, None]
-    values, log_mass = _stand_ins(found, skip)
-    log_mass = found.spread.unflatten(1, (-1, QUERY_BLOCK)) + (log_mass + plan.gain[:, None])[..., None]
-    wanted = (found.blocks.visited if earlier is None else earlier.skip) > skip
-    return Selection(
-        plan, skip, block_list(BlockMap(wanted, found.blocks.whole), packing.call), values, log_mass.flatten(1)
-    )
+
+    def listed() -> BlockList:
+        wanted = (found.blocks.visited if earlier is None else earlier.skip) > skip
+        blocks = block_list(BlockMap(wanted, found.blocks.whole), packing.call)
+        return blocks._replace(head_order=blocks.counts[0, :, :, 1].sum(1).argsort(descending=True, stable=True))
+
+    stand_ins, blocks = together(partial(_stand_ins, found, skip, plan.gain), listed)
+    return Selection(plan, skip, blocks, *stand_ins)
 
 
 def complete(packing: Packing, chosen: Selection, kept: Result, text: Result | None) -> Estimate:
@@ -61,11 +65,12 @@ def complete(packing: Packing, chosen: Selection, kept: Result, text: Result | N
     return Estimate(final.out, size, guessed, guessed * share(video, final)[0].square_())
 
 
-def _stand_ins(found: Survey, skip: Tensor) -> tuple[Tensor, Tensor]:
-    """For each query block, the mean value [H, blocks, D] and the log mass [H, blocks] of what it skips."""
+def _stand_ins(found: Survey, skip: Tensor, gain: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean value of what each query block skips, and each row's log mass for it."""
     values, log_mass = [], []
     for heads in head_chunks(skip, 4 * skip[0].numel()):
         scores = found.scores(heads).masked_fill_(~skip[heads], -math.inf)
         values.append(scores.softmax(-1).nan_to_num_(0) @ found.values[heads])
         log_mass.append(scores.logsumexp(-1))
-    return torch.cat(values), torch.cat(log_mass)
+    by_row = found.spread.unflatten(1, (-1, QUERY_BLOCK)) + (torch.cat(log_mass) + gain[:, None])[..., None]
+    return torch.cat(values), by_row.flatten(1)
