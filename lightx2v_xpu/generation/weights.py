@@ -51,7 +51,7 @@ def block_lists(model: nn.Module) -> dict[str, nn.ModuleList]:
 def int8_config(model: nn.Module) -> Any:
     """8-bit weights and activations for the blocks' projections. Embeddings and modulation stay as they are."""
     if not find_spec("torchao"):
-        raise UserError("8-bit layers need torchao: pip install 'lightx2v-xpu[int8]'")
+        raise UserError('8-bit layers need torchao. In the clone, run: pip install -e ".[int8]"')
     from diffusers import TorchAoConfig
     from torchao.quantization import Int8DynamicActivationInt8WeightConfig
 
@@ -72,6 +72,8 @@ def quantise(model: nn.Module, config: Any) -> None:
 def find_loras(pipe: Any, loras: Sequence[Lora]) -> list[Lora]:
     """Check `loras` against a pipeline that may have no weights yet, and fetch their files."""
     for lora in loras:
+        if not isinstance(lora, Lora):
+            raise UserError(f"loras must hold Lora objects, as in loras=[Lora('style.safetensors')]; got {lora!r}")
         if not hasattr(pipe, "load_lora_weights"):
             raise UserError(f"diffusers cannot load a LoRA into {type(pipe).__name__}.")
         if not math.isfinite(lora.weight):

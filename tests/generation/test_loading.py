@@ -171,6 +171,7 @@ def test_shift():
     [
         ({"settings": [Settings("a"), Settings("a", frames=10)]}, "Nearest valid: 9 and 13"),
         ({"loras": [Lora("/absent/a.safetensors")]}, "no file"),
+        ({"loras": ["a.safetensors"]}, "must hold Lora objects"),
         ({"loras": [Lora("a.ckpt")]}, "must be a .safetensors"),
         ({"loras": [Lora("a.safetensors", 1, "transformer_2")]}, "does not have"),
         ({"loras": [Lora("a.safetensors", float("nan"))]}, "must be a number"),
