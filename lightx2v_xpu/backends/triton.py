@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lightx2v_xpu.backends.contract import QUERY_BLOCK, Backend, Call, Result, count_blocks, empty_result, readable
 
-DESCRIPTOR_ALIGNMENT = 16
+ALIGNMENT = 16
 # fp16 weights would overflow on ordinary scores, and every overflow costs a second pass.
 FIXED_SHIFT_DTYPES = (torch.bfloat16,)
 # Sequences up to this length, as in attention along time alone, get small tiles.
@@ -23,7 +23,7 @@ LAUNCH_FLOPS = {"xpu": 1e12, "cuda": 5e11, "cpu": 1e12}
 class Gpu(NamedTuple):
     family: Literal["xmx", "hopper", "interpreter", "other", "too old"]
     launch_flops: float
-    options: dict[str, str | int]
+    options: dict[str, str]
 
 
 class Tiling(NamedTuple):
@@ -32,8 +32,6 @@ class Tiling(NamedTuple):
     warps: int
     stages: int
     parts: int = 1
-    registers: int | None = None
-    """A limit for each thread, which lets one more program run on an NVIDIA multiprocessor."""
 
 
 @cache
@@ -74,7 +72,7 @@ def tiling(call: Call, width: int, family: str) -> Tiling:
             return Tiling(128, 64, 8, 3)
         return Tiling(256, 32, 16, 2) if tall and call.scales is None else Tiling(128, 32, 8, 2)
     if width < 128 and call.v.dtype in FIXED_SHIFT_DTYPES:
-        return Tiling(128, 64, 4, 3, parts=2, registers=168)
+        return Tiling(128, 64, 4, 3, parts=2)
     if width < 128:
         return Tiling(128, 64, 4, 3) if by_block else Tiling(64, 128, 4, 2)
     if call.scales is not None:
@@ -121,8 +119,6 @@ def launch(call: Call) -> Result:
     width = max(triton.next_power_of_2(dim), 32)
     family, launch_flops, options = gpu(call.q.device)
     tile = tiling(call, width, family)
-    if tile.registers:
-        options = options | {"maxnreg": tile.registers}
     # The kernel takes row maxima before scaling, which is right only for a scale that is not negative.
     q, k, v = map(_describable, (-call.q if call.scale < 0 else call.q, call.k, call.v))
     mask = call.mask.view(torch.uint8) if call.mask is not None and call.mask.dtype == torch.bool else call.mask
@@ -149,4 +145,4 @@ def _describable(x: Tensor) -> Tensor:
     """A tensor descriptor needs aligned rows that do not overlap."""
     if x.stride(1) < x.shape[3]:
         x = x.clone(memory_format=torch.contiguous_format)
-    return readable(x, DESCRIPTOR_ALIGNMENT)
+    return readable(x, ALIGNMENT)

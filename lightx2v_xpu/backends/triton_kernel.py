@@ -15,20 +15,38 @@ import triton
 import triton.language as tl
 
 from lightx2v_xpu.backends import contract
+from lightx2v_xpu.backends.triton import ALIGNMENT
 
 QUERY_BLOCK = tl.constexpr(contract.QUERY_BLOCK)
 KEY_BLOCK = tl.constexpr(contract.KEY_BLOCK)
+ROW_ALIGNMENT = tl.constexpr(ALIGNMENT)
 LOG2_E = tl.constexpr(1.4426950408889634)
 LN_2 = tl.constexpr(0.6931471805599453)
 INF = tl.constexpr(float("inf"))
 # Sums below this leave room for the careful loop to add to them.
 SUM_LIMIT = tl.constexpr(1e37)
+# NVIDIA spreads this many adjacent scores over a row's threads, so a sum for each needs no exchange between them.
+SUM_LANES = tl.constexpr(8)
 
 
 @triton.jit
 def _rows(base, stride, length, D: tl.constexpr, ROWS: tl.constexpr, BLOCK_D: tl.constexpr):
-    """One head as a matrix. Reads past its edges give zeros, and writes there are dropped."""
+    """One head as a matrix, for the fast loop. Reads past its edges give zeros."""
     return tl.make_tensor_descriptor(base, [length, D], [stride, 1], [ROWS, BLOCK_D])
+
+
+@triton.jit
+def _tile(base, stride, rows, length, D: tl.constexpr, BLOCK_D: tl.constexpr):
+    """Pointers to some rows of one head, and which of them exist. For one use, a descriptor costs too much."""
+    d = tl.arange(0, BLOCK_D)[None, :]
+    pointers = tl.multiple_of(base + rows.to(tl.int64)[:, None] * stride + d, [1, ROW_ALIGNMENT])
+    return pointers, (rows < length)[:, None] & (d < D)
+
+
+@triton.jit
+def _load(base, stride, rows, length, D: tl.constexpr, BLOCK_D: tl.constexpr):
+    pointers, inside = _tile(base, stride, rows, length, D, BLOCK_D)
+    return tl.load(pointers, inside, 0)
 
 
 @triton.jit
@@ -66,7 +84,11 @@ def _fast_step(state, s, factor, v, FIXED_SHIFT: tl.constexpr, CUT: tl.constexpr
     if CUT:
         KEPT_BITS: tl.constexpr = -(2 ** (tl.float32.fp_mantissa_width - v.dtype.fp_mantissa_width))
         p = (p.to(tl.int32, bitcast=True) & KEPT_BITS).to(tl.float32, bitcast=True)
-    return tl.dot(p.to(v.dtype), v, acc), total_p + tl.sum(p, 1), shift
+    if len(total_p.shape) == 1:
+        total_p += tl.sum(p, 1)
+    else:
+        total_p += tl.sum(tl.reshape(p, p.shape[0], p.shape[1] // SUM_LANES, SUM_LANES), 1)
+    return tl.dot(p.to(v.dtype), v, acc), total_p, shift
 
 
 @triton.jit
@@ -77,19 +99,22 @@ def _fast_loop(q, k_rows, v_rows, index, steps, row_scales, k_scales, FIXED_SHIF
     # Cutting off the low bits is the cheap way to round, once the weights are raised by what it takes on average.
     CUT: tl.constexpr = FIXED_SHIFT and k_scales is None
     RAISE: tl.constexpr = 0.5 ** (v_rows.dtype.fp_mantissa_width + 1) if CUT else 0.0
+    IN_LANES: tl.constexpr = FIXED_SHIFT and len(q) > 1
 
     n = _first_key(index, 0, BLOCK_N)
-    key_scale = _key_scale(k_scales, n) * LOG2_E
+    key_scale = _key_scale(k_scales, n)
     first, states = _products(q, k_rows.load([n, 0])) if FIXED_SHIFT else None, ()
     for i in tl.static_range(len(q)):
-        zeros = tl.zeros_like(row_scales[i])
-        shift = tl.max(first[i], 1) * (row_scales[i] * key_scale) - RAISE if FIXED_SHIFT else zeros - INF
-        states += ((tl.zeros(q[i].shape, tl.float32), zeros, shift),)
+        total_p = tl.zeros_like(row_scales[i])
+        shift = tl.max(first[i], 1) * (row_scales[i] * LOG2_E * key_scale) - RAISE if FIXED_SHIFT else total_p - INF
+        if IN_LANES:
+            total_p = tl.zeros([q[i].shape[0], SUM_LANES], tl.float32)
+        states += ((tl.zeros(q[i].shape, tl.float32), total_p, shift),)
 
     for step in range(steps):
         # Fetched a step ahead, so that neither the loads of K and V nor the softmax wait for them.
         following = _first_key(index, tl.minimum(step + 1, steps - 1), BLOCK_N)
-        following_scale = _key_scale(k_scales, following) * LOG2_E
+        following_scale = _key_scale(k_scales, following)
         k = k_rows.load([n, 0])
         if len(q) > 1:  # A wait for V between the products and the softmax would keep the two from overlapping.
             v = v_rows.load([n, 0])
@@ -97,19 +122,21 @@ def _fast_loop(q, k_rows, v_rows, index, steps, row_scales, k_scales, FIXED_SHIF
         if len(q) == 1:
             v = v_rows.load([n, 0])
         for i in tl.static_range(len(q)):
-            updated += (_fast_step(states[i], s[i], row_scales[i] * key_scale, v, FIXED_SHIFT, CUT),)
+            updated += (_fast_step(states[i], s[i], row_scales[i] * LOG2_E * key_scale, v, FIXED_SHIFT, CUT),)
         states, n, key_scale = updated, following, following_scale
 
     # Besides an overflow, the rounding of a vast shift can push every weight to zero.
-    sound = tl.full(row_scales[0].shape, 1, tl.int1)
+    sound, totals = tl.full(row_scales[0].shape, 1, tl.int1), ()
     for i in tl.static_range(len(q)):
         acc, total_p, _ = states[i]
+        total_p = tl.sum(total_p, 1) if IN_LANES else total_p
+        totals += (total_p,)
         sound &= (tl.sum(tl.abs(acc), 1) + total_p < SUM_LIMIT) & (total_p > 0.5)
     trusted, kept = tl.min(sound.to(tl.int32)) == 1, ()
     for i in tl.static_range(len(q)):
-        acc, total_p, shift = states[i]
+        acc, _, shift = states[i]
         shift = tl.where(trusted, (shift + RAISE) * LN_2, -INF)
-        kept += ((tl.where(trusted, acc, 0.0), tl.where(trusted, total_p, 0.0)[:, None], shift[:, None]),)
+        kept += ((tl.where(trusted, acc, 0.0), tl.where(trusted, totals[i], 0.0)[:, None], shift[:, None]),)
     return kept, trusted
 
 
@@ -125,11 +152,13 @@ def _careful_step(state, s, v):
 
 
 @triton.jit
-def _masked(s, rows, columns, allowed, mask, strides, CAUSAL: tl.constexpr):
+def _masked(s, rows, columns, queries, keys, mask, strides, CAUSAL: tl.constexpr):
+    allowed = columns < keys
     if CAUSAL:
         allowed &= columns <= rows
     if mask is not None:
-        entries = tl.load(mask + rows.to(tl.int64) * strides[2] + columns.to(tl.int64) * strides[3], allowed, 0)
+        offsets = rows.to(tl.int64) * strides[2] + columns.to(tl.int64) * strides[3]
+        entries = tl.load(mask + offsets, allowed & (rows < queries), 0)
         if mask.dtype.element_ty == tl.uint8:
             allowed = entries != 0
         else:
@@ -156,9 +185,9 @@ def attention(
     kv = h // group
 
     ROWS: tl.constexpr = BLOCK_M // PARTS
-    q_rows = _rows(Q + b * q_strides[0] + h * q_strides[2], q_strides[1], queries, D, ROWS, BLOCK_D)
-    k_rows = _rows(K + b * k_strides[0] + kv * k_strides[2], k_strides[1], keys, D, BLOCK_N, BLOCK_D)
-    v_rows = _rows(V + b * v_strides[0] + kv * v_strides[2], v_strides[1], keys, D, BLOCK_N, BLOCK_D)
+    Q += b * q_strides[0] + h * q_strides[2]
+    K += b * k_strides[0] + kv * k_strides[2]
+    V += b * v_strides[0] + kv * v_strides[2]
     if Mask is not None:
         Mask += b * mask_strides[0] + h * mask_strides[1]
     if KScales is not None:
@@ -166,12 +195,11 @@ def attention(
 
     q, rows, row_scales = (), (), ()
     for i in tl.static_range(PARTS):
-        q += (q_rows.load([m + i * ROWS, 0]),)
-        part = m + i * ROWS + tl.arange(0, ROWS)
+        rows += (m + i * ROWS + tl.arange(0, ROWS),)
+        q += (_load(Q, q_strides[1], rows[i], queries, D, BLOCK_D),)
         row_scale = tl.full([ROWS], scale, tl.float32)
         if QScales is not None:
-            row_scale *= tl.load(QScales + (b * heads + h) * queries + part, part < queries, 0.0)
-        rows += (part[:, None],)
+            row_scale *= tl.load(QScales + (b * heads + h) * queries + rows[i], rows[i] < queries, 0.0)
         row_scales += (row_scale,)
 
     if Index is not None:
@@ -195,27 +223,29 @@ def attention(
     )
     states, trusted = (blank,) * PARTS, whole == 0
     if whole > 0:
+        k_rows = _rows(K, k_strides[1], keys, D, BLOCK_N, BLOCK_D)
+        v_rows = _rows(V, v_strides[1], keys, D, BLOCK_N, BLOCK_D)
         states, trusted = _fast_loop(q, k_rows, v_rows, Index, whole, row_scales, KScales, FIXED_SHIFT)
 
     for step in tl.range(tl.where(trusted, whole, 0), total, num_stages=1):
         n = _first_key(Index, step, BLOCK_N)
         columns = n + tl.arange(0, BLOCK_N)
-        exists = columns < keys
-        v = v_rows.load([n, 0])
+        end = keys
         if KeyEnd is not None:
-            exists &= (step < whole) | (columns < tl.load(KeyEnd + b))
-            v = tl.where(exists[:, None], v, tl.zeros_like(v))
-        k, key_scale, updated = k_rows.load([n, 0]).T, _key_scale(KScales, tl.minimum(n, keys - 1)), ()
+            end = tl.where(step < whole, keys, tl.minimum(keys, tl.load(KeyEnd + b)))
+        v, k = _load(V, v_strides[1], columns, end, D, BLOCK_D), _load(K, k_strides[1], columns, end, D, BLOCK_D)
+        key_scale, updated = _key_scale(KScales, tl.minimum(n, keys - 1)), ()
         for i in tl.static_range(PARTS):
-            s = tl.dot(q[i], k).to(tl.float32) * (row_scales[i] * key_scale)[:, None]
-            s = _masked(s, rows[i], columns[None, :], (rows[i] < queries) & exists[None, :], Mask, mask_strides, CAUSAL)
+            s = tl.dot(q[i], k.T).to(tl.float32) * (row_scales[i] * key_scale)[:, None]
+            s = _masked(s, rows[i][:, None], columns[None, :], queries, end, Mask, mask_strides, CAUSAL)
             updated += (_careful_step(states[i], s, v),)
         states = updated
 
     head = b * queries * heads + h
-    out_rows = _rows(Out + head * D, heads * D, queries, D, ROWS, BLOCK_D)
     for i in tl.static_range(PARTS):
         acc, total_p, shift = states[i]
         total_p = tl.where(total_p == 0, 1.0, total_p)
-        out_rows.store([m + i * ROWS, 0], (acc / total_p).to(Out.dtype.element_ty))
-        tl.store(Lse + head + rows[i].to(tl.int64) * heads, shift + tl.log(total_p), rows[i] < queries)
+        pointers, inside = _tile(Out + head * D, heads * D, rows[i], queries, D, BLOCK_D)
+        tl.store(pointers, acc / total_p, inside)
+        row = rows[i].to(tl.int64)[:, None]
+        tl.store(Lse + head + row * heads, shift + tl.log(total_p), row < queries)

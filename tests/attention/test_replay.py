@@ -1,22 +1,33 @@
 """When planning is recorded and replayed. Without CUDA, a stand-in that recomputes in place takes the graph's part."""
 
+import math
 import threading
 from unittest import mock
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from lightx2v_xpu import sdp
 from lightx2v_xpu.attention.approx import replay
+from lightx2v_xpu.attention.op import attend
+from lightx2v_xpu.attention.site import Budget
+from lightx2v_xpu.backends.contract import unexpanded
 from lightx2v_xpu.bench.workload import video_qkv
+from tests.attention.sites import Listener
 
 
 @pytest.fixture
 def record(device):
-    def stand_in(run, inputs):
-        inputs = [x.clone() for x in inputs]
-        result = run(inputs)
-        return replay.Graph(lambda: result.copy_(run(inputs)), inputs, result, [])
+    def stand_in(function, staged):
+        staged = tree_map_only(torch.Tensor, torch.clone, staged)
+        result = function(staged)
+
+        def again():
+            for target, source in zip(tree_leaves(result), tree_leaves(function(staged)), strict=True):
+                if isinstance(target, torch.Tensor):
+                    unexpanded(target).copy_(unexpanded(source))
+
+        return replay.Graph(again, staged, result, [])
 
     real = device.type == "cuda"
     with (
@@ -28,9 +39,13 @@ def record(device):
         yield record
 
 
+def product(x, factor):
+    return replay.replayed(lambda _, *arguments: arguments, math.prod, x, factor)
+
+
 def check(size, device, factor=2):
     x = torch.randn(size, device=device)
-    with replay.replayed(torch.mul, x, factor) as result:
+    with product(x, factor) as result:
         assert torch.equal(result, x * factor)
 
 
@@ -54,7 +69,7 @@ def test_other_arguments_never_meet_the_graph_and_replace_it_only_if_they_last(r
 def test_a_result_in_use_is_not_overwritten(record, device):
     x = torch.ones(3, device=device)
     check(3, device)
-    with replay.replayed(torch.mul, x, 2) as result:
+    with product(x, 2) as result:
         check(3, device)
         assert result.eq(2).all()
 
@@ -66,15 +81,19 @@ def test_nothing_is_recorded_beside_another_thread(record, device):
     assert record.call_count == 0
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA graphs")
-def test_replayed_planning_gives_the_same_bits(record, small_calls_gain):
+@pytest.mark.parametrize(("text", "masked"), [(0, False), (70, False), (0, True)])
+def test_replayed_planning_gives_the_same_bits(record, small_calls_gain, device, text, masked):
     grid = (5, 18, 25)
-    cases = [(video_qkv(grid, 4, 64, seed=seed, device="cuda"), seed / 20) for seed in (1, 2, 3)]
 
-    def outputs():
-        return [sdp(*inputs, tolerance=tolerance, grid=grid, backend="triton") for inputs, tolerance in cases]
+    def output(seed):
+        inputs = (torch.cat((x, x[:, :text]), 1) for x in video_qkv(grid, 4, 64, seed=seed, device=str(device)))
+        mask = torch.arange(2250, device=device) > 100 * seed if masked else None
+        site = Listener(Budget(0.15 + seed / 20, grid))
+        out, _ = attend(*inputs, mask=mask, site=site, backend="cpu" if device.type == "cpu" else "triton")
+        assert site.outcomes[0].density < 1
+        return out
 
-    with mock.patch.object(replay, "LARGEST_INPUTS", 0):
-        expected = outputs()
-    assert all(map(torch.equal, outputs() + outputs(), expected * 2))
+    with mock.patch.object(replay, "_stream_for", return_value=None):
+        expected = [output(seed) for seed in (1, 2, 3)]
+    assert all(map(torch.equal, [output(seed) for seed in (1, 2, 3, 1)], expected * 2))
     assert record.call_count == 1

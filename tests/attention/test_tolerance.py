@@ -10,7 +10,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lightx2v_xpu import backends, sdp
-from lightx2v_xpu.attention.approx import control, forecast, packing, probe, rehearsal, replay, survey, unpacking
+from lightx2v_xpu.attention.approx import (
+    control,
+    forecast,
+    packing,
+    probe,
+    rehearsal,
+    replay,
+    sparse,
+    survey,
+    unpacking,
+)
 from lightx2v_xpu.attention.approx.order import compact_order, touching_blocks
 from lightx2v_xpu.attention.op import attend
 from lightx2v_xpu.attention.site import Budget
@@ -76,6 +86,7 @@ def test_the_gpu_way_of_planning(device):
         mock.patch.dict(survey.CHUNK_ELEMENTS, cpu=2**26),
         mock.patch.object(survey, "estimating_dtype", return_value=torch.bfloat16),
         mock.patch.object(rehearsal, "estimating_dtype", return_value=torch.bfloat16),
+        mock.patch.object(sparse, "estimating_dtype", return_value=torch.bfloat16),
     ):
         assert within(Budget(0.1, GRID), *video(device))[2].density < 0.8
 
@@ -229,7 +240,7 @@ def test_the_fused_pass_packs_what_pytorch_does(device, scale_rows):
     x = torch.randn(150, 2, 3, 72, device=device).half()[:, :, 1]
     order = torch.randperm(150, device=device)
     centre, weights = torch.rand(2, 2, 72, device=device)
-    plain = packing.pack(x, order, scale_rows=scale_rows)
+    plain = packing.blank(x, scale_rows)
     # fp16 rows, because Triton's interpreter gets bf16 wrong.
     plain = plain._replace(rows=plain.rows.half())
     fused = packing.Packed(*(None if part is None else torch.zeros_like(part) for part in plain))
@@ -240,28 +251,33 @@ def test_the_fused_pass_packs_what_pytorch_does(device, scale_rows):
         assert (fused.int8 - plain.int8).abs().float().mean() < 0.001
 
 
+def fusing(fuses):
+    return mock.patch.object(rehearsal, "fuses", return_value=fuses)
+
+
 @pytest.mark.parametrize(("keys", "dim"), [(640, 64), (1100, 72), (70, 8)])
 def test_the_fused_passes_rehearse_as_pytorch_does(device, keys, dim):
     pytest.importorskip("triton")
     q, k, v = (torch.randn(1, n, 3, dim, device=device).half() for n in (300, keys, keys))
     packed = packing.pack_call(Call(q, k, v, 0.2), None, int8=False)
     # fp16 rows, because Triton's interpreter gets bf16 wrong.
-    packed = packed._replace(
-        **{name: x._replace(rows=x.rows.half()) for name, x in zip("qkv", packed[1:4], strict=True)}
-    )
-    rows, heads = torch.randperm(300, device=device)[:50], slice(1, 3)
-    directions = torch.randn(2, dim, rehearsal.COLUMNS, device=device).half()
-    lse = (packed.q.rows[heads, rows].float() @ packed.k.rows[heads, :keys].float().mT * 0.2).logsumexp(-1)
-    plain = rehearsal.plain_block_sums(packed, rows, heads, directions.float())
-    fused = rehearsal.fused_block_sums(packed, rows, heads, directions, lse.T.contiguous().T)
+    packed = packing.Packing(*(x._replace(rows=x.rows.half()) for x in packed[:3]), *packed[3:])
+    rows = torch.randperm(300, device=device)[:70]
+    directions = torch.randn(3, dim, rehearsal.COLUMNS, device=device).half()
+    lse = (packed.q.rows[:, rows].float() @ packed.k.rows[:, :keys].float().mT * 0.2).logsumexp(-1)
+    with mock.patch.object(rehearsal, "_directions", return_value=directions.float()), fusing(False):
+        plain = rehearsal.block_sums(packed, rows, lse)
+    with mock.patch.object(rehearsal, "_directions", return_value=directions), fusing(True):
+        fused = rehearsal.block_sums(packed, rows, lse.T.contiguous().T)
     torch.testing.assert_close(fused, plain, check_dtype=False, rtol=2e-3, atol=5e-3)
 
     masses, importance = torch.rand(2, *plain.true.shape[:3], device=device)
     importance[..., 0] = torch.inf
-    rest = (masses, importance, torch.rand(2, 19, device=device))
-    torch.testing.assert_close(
-        rehearsal.fused_level_sums(fused, *rest), rehearsal.plain_level_sums(plain, *rest), rtol=2e-3, atol=1e-2
-    )
+    rest = (masses, importance, torch.rand(3, 19, device=device))
+    with fusing(False):
+        expected = rehearsal.level_sums(plain, *rest)
+    with fusing(True):
+        torch.testing.assert_close(rehearsal.level_sums(fused, *rest), expected, rtol=2e-3, atol=1e-2)
 
 
 def test_the_fused_pass_unpacks_what_pytorch_does(device):

@@ -35,9 +35,9 @@ def launch_all():
             Result(x, x[..., 0].float()), torch.zeros(2, 3, 128), torch.zeros(2, 384), packed.order, x.dtype
         )
     launcher.launch(packed.as_call(int8=True))
-    directions = x.new_zeros(2, 128, rehearsal.COLUMNS)
-    sums = rehearsal.fused_block_sums(packed, torch.arange(48), slice(2), directions, torch.zeros(2, 48))
-    rehearsal.fused_level_sums(sums, *torch.zeros(2, 2, 48, 5), torch.zeros(2, 19))
+    with mock.patch.object(rehearsal, "fuses"), mock.patch.object(rehearsal, "estimating_dtype", return_value=x.dtype):
+        sums = rehearsal.block_sums(packed, torch.arange(48), torch.zeros(2, 48))
+        rehearsal.level_sums(sums, *torch.zeros(2, 2, 48, 5), torch.zeros(2, 19))
 
 
 if __name__ == "__main__":

@@ -11,11 +11,10 @@ from torch import Tensor
 from lightx2v_xpu import backends
 from lightx2v_xpu.attention import exact
 from lightx2v_xpu.attention.approx.audit import Audit, audit
-from lightx2v_xpu.attention.approx.forecast import Forecast, forecast, sampled_rows
+from lightx2v_xpu.attention.approx.forecast import Forecast, forecast, measure
 from lightx2v_xpu.attention.approx.packing import Packing, pack_call
 from lightx2v_xpu.attention.approx.parts import lse_of, merge, select, without_idle_mask
 from lightx2v_xpu.attention.approx.plan import cheapest, tighter
-from lightx2v_xpu.attention.approx.probe import attend_rows
 from lightx2v_xpu.attention.approx.replay import replayed, together
 from lightx2v_xpu.attention.approx.sparse import Selection, complete, select_blocks
 from lightx2v_xpu.attention.approx.survey import Survey, survey
@@ -31,7 +30,7 @@ MIN_FLOPS = {"cpu": 0, "xpu": 5e11, "cuda": 5e12}
 # So the host issues the usual attempt first, and reads the plan afterwards.
 WAGER_FLOPS = {"cuda": 3e13}
 # A plan aims this far inside the budget, so that its audit, margin included, nearly always passes.
-AIM = 0.96
+AIM = 0.93
 # A rare key spoils a whole row, and no audit sees it. A budget that is worth N spoiled rows is uncertain by
 # 1 / sqrt(N) of itself, and a plan leaves this many times that unspent.
 RARE_MARGIN = 1.5
@@ -44,6 +43,16 @@ class Sample(NamedTuple):
     out: Tensor | None
     """None if the sample has to run exact."""
     outcome: Outcome
+
+
+class Staged(NamedTuple):
+    """All that planning reads."""
+
+    backend: Backend
+    packing: Packing
+    text: Result | None
+    aim: Tensor
+    wagers: bool
 
 
 class Prepared(NamedTuple):
@@ -132,23 +141,30 @@ def _video(name: str, call: Call, text: Result | None, budget: Budget) -> Sample
     int8 = backend.takes_int8(call.q.device) and budget.tolerance >= MIN_INT8_TOLERANCE
     # A mask is indexed by position, and reordering it would take L x L memory.
     grid = None if call.mask is not None or call.causal else budget.grid
-    aim = call.q.new_full((), _aim(call, budget.tolerance), dtype=torch.float32)
-    with replayed(_prepare, backend, call, text, grid, int8, aim) as prepared:
+    pack = partial(_pack, _aim(call, budget.tolerance))  # One graph serves every tolerance.
+    with replayed(pack, _prepare, backend, call, text, grid, int8) as prepared:
         return _carry_out(backend, call, text, prepared, budget.tolerance)
 
 
-def _prepare(backend: Backend, call: Call, text: Result | None, grid: Grid | None, int8: bool, aim: Tensor) -> Prepared:
-    packing = pack_call(call, grid, int8)
+def _pack(
+    aim: float, reused: Staged | None, backend: Backend, call: Call, text: Result | None, grid: Grid | None, int8: bool
+) -> Staged:
+    packing = pack_call(call, grid, int8, reused and reused.packing)
+    wagers = int8 and _flops(call) < WAGER_FLOPS.get(call.q.device.type, 0)
+    return Staged(backend, packing, text, packing.centre.new_full((), aim), wagers)
+
+
+def _prepare(staged: Staged) -> Prepared:
+    backend, packing, text, aim, wagers = staged
     if text is not None:
-        centre_scores = [call.q[0, :, h].float() @ centre for h, centre in enumerate(packing.centre * call.scale)]
-        text = Result(text.out, lse_of(text) - torch.stack(centre_scores, dim=1))
-    calls = {precision: packing.as_call(precision) for precision in ((False, True) if int8 else (False,))}
-    rows = sampled_rows(packing)
-    found, probes = together(partial(survey, packing), lambda: [attend_rows(backend, x, rows) for x in calls.values()])
-    expected = forecast(packing, found, probes[0], probes[-1], text)
+        text = Result(text.out, lse_of(text) - packing.centre_scores())
+    calls = {int8: packing.as_call(int8) for int8 in ((False,) if packing.q.int8 is None else (False, True))}
+    measured, found = together(partial(measure, backend, packing, calls), partial(survey, packing))
+    expected = forecast(packing, found, measured, text)
+    del measured
     chosen = select_blocks(packing, found, cheapest(expected, aim, tuple(calls)))
     wager = None
-    if int8 and _flops(call) < WAGER_FLOPS.get(call.q.device.type, 0):
+    if wagers:
         wager = chosen.blocks._replace(counts=chosen.blocks.counts * chosen.plan.runs_int8_within(WORTH_TRYING))
     return Prepared(packing, calls, text, found, expected, chosen, wager)
 
@@ -159,12 +175,15 @@ def _carry_out(backend: Backend, call: Call, text: Result | None, prepared: Prep
 
     def attempt(chosen: Selection, int8: bool, earlier: Result | None = None) -> Attempt:
         kept = merge(backend.run(calls[int8]._replace(blocks=chosen.blocks)), earlier)
-        estimate = complete(packing, chosen, kept, centred_text)
+        estimate = complete(packing, chosen, kept, centred_text, call.v.dtype)
         checked = audit(backend, call, text, found, estimate, tolerance)
         return Attempt(kept, estimate.out if checked.bound <= tolerance else None, checked)
 
-    latest = None if wager is None else attempt(chosen._replace(blocks=wager), True)
-    outline = chosen.plan.outline()
+    plan, latest = chosen.plan, None
+    if wager is not None:
+        plan = plan._replace(figures=plan.figures.to("cpu", non_blocking=True))  # The audit waits for this copy too.
+        latest = attempt(chosen._replace(blocks=wager), True)
+    outline = plan.outline()
     if outline.time > WORTH_TRYING:
         return Sample(None, Outcome(backend.name, "nothing to gain within the tolerance"))
     if latest is None or not outline.int8:

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from lightx2v_xpu.attention.approx.packing import Packing
 from lightx2v_xpu.attention.approx.parts import lse_of, merge, result_rows, share
-from lightx2v_xpu.attention.approx.probe import scattered
-from lightx2v_xpu.attention.approx.rehearsal import block_sums, level_sums
+from lightx2v_xpu.attention.approx.probe import attend_rows, scattered
+from lightx2v_xpu.attention.approx.rehearsal import BlockSums, block_sums, level_sums
 from lightx2v_xpu.attention.approx.replay import constant, together
-from lightx2v_xpu.attention.approx.survey import Survey, head_chunks
+from lightx2v_xpu.attention.approx.survey import Survey
 from lightx2v_xpu.attention.approx.tails import rare_key_error
-from lightx2v_xpu.backends.contract import KEY_BLOCK, QUERY_BLOCK, Result
+from lightx2v_xpu.backends.contract import KEY_BLOCK, QUERY_BLOCK, Backend, Call, Result
 
 # The shares of its blocks that a head may skip, after a first level that skips none.
 SKIPPED = (
@@ -41,61 +41,70 @@ class Forecast(NamedTuple):
     int8_error: Tensor
 
 
-def sampled_rows(packing: Packing) -> Tensor:
-    """[R, H]: the packed rows to rehearse on, which are the same in every head."""
-    _, queries, heads, _ = packing.call.q.shape
-    rows = scattered(min(max(queries // 2048 * 16, 48), QUERY_BLOCK), queries, packing.order.device)
-    return rows[:, None].expand(-1, heads)
+class Measured(NamedTuple):
+    """Of the sampled rows, with no block skipped."""
+
+    rows: Tensor
+    """[R, H]: packed rows, the same in every head."""
+    dense: Result
+    in_int8: Result
+    sums: BlockSums
 
 
-def forecast(packing: Packing, found: Survey, dense: Result, in_int8: Result, text: Result | None) -> Forecast:
-    """`dense` and `in_int8` are the attention of the sampled rows, with no block skipped.
+def measure(backend: Backend, packing: Packing, calls: dict[bool, Call]) -> Measured:
+    """The part of a forecast that needs no survey."""
+    rows = scattered(min(max(packing.queries // 2048 * 16, 48), QUERY_BLOCK), packing.queries, packing.centre.device)
+    each_head = rows[:, None].expand(-1, len(packing.centre))
 
-    `text` is the attention of the caller's rows to the text keys, with the centre's scores taken off.
-    """
-    each_head, lse = sampled_rows(packing), lse_of(dense)[0].T
-    final = (
-        dense
-        if text is None
-        else merge(dense._replace(out=dense.out.clone()), result_rows(text, packing.order[each_head]))
+    def in_16_bits() -> tuple[Result, BlockSums]:
+        dense = attend_rows(backend, calls[False], each_head)
+        return dense, block_sums(packing, rows, lse_of(dense)[0].T)
+
+    exact, in_int8 = together(
+        in_16_bits, lambda: attend_rows(backend, calls[True], each_head) if True in calls else None
     )
+    dense, sums = exact
+    return Measured(each_head, dense, in_int8 or dense, sums)
 
-    def rehearse() -> list[Tensor]:
-        chunks = head_chunks(lse, max(len(each_head), packing.call.q.shape[3]) * packing.k.rows.shape[1])
-        parts = [_rehearse(packing, found, each_head[:, 0], lse[part], part) for part in chunks]
-        return parts[0] if len(parts) == 1 else [torch.cat(x) for x in zip(*parts, strict=True)]
 
-    def weigh() -> tuple[Tensor, Tensor, Tensor]:
-        """Each row's weight in the whole error, each head's in its rare keys' error, and the error of int8."""
-        sizes = final.out[0].square().sum((1, 2))
-        weight = share(dense, final)[0].T.square() / sizes.clamp(max=WEIGHT_CAP * sizes.median(0).values).sum()
-        int8_errors = torch.linalg.vector_norm(in_int8.out - dense.out, dim=-1)[0].T
-        return weight, TAIL_FACTOR * weight.sum(1) * found.value_variance, (weight * int8_errors.square()).sum()
-
-    (threshold, skipped, gain, errors, rare), (weight, rare_weight, int8_error) = together(rehearse, weigh)
+def forecast(packing: Packing, found: Survey, measured: Measured, text: Result | None) -> Forecast:
+    """`text` is the attention of the caller's rows to the text keys, with the centre's scores taken off."""
+    rehearsed, weights = together(
+        partial(_rehearse, packing, found, measured), partial(_weigh, packing, found, measured, text)
+    )
+    (threshold, skipped, gain, errors, rare), (weight, rare_weight, int8_error) = rehearsed, weights
     seen = (errors.square() * weight[..., None]).sum(1)
     error = seen.maximum(rare * rare_weight[:, None]).cummax(1).values
     threshold, gain, skipped, error = F.pad(torch.stack((threshold, gain.log(), skipped, error)), (1, 0))
     return Forecast(threshold, gain, skipped, error, int8_error)
 
 
-def _rehearse(packing: Packing, found: Survey, rows: Tensor, lse: Tensor, heads: slice) -> list[Tensor]:
-    """For some heads and each level: threshold, share of blocks skipped, gain, the rows' and rare keys' errors."""
+def _weigh(packing: Packing, found: Survey, measured: Measured, text: Result | None) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's weight in the whole error, each head's in the error of rare keys, and the error of int8."""
+    rows, dense, in_int8, _ = measured
+    int8_errors = torch.linalg.vector_norm(in_int8.out - dense.out, dim=-1)[0].T
+    final = dense if text is None else merge(dense, result_rows(text, packing.order[rows]))
+    sizes = final.out[0].square().sum((1, 2))
+    weight = share(dense, final)[0].T.square() / sizes.clamp(max=WEIGHT_CAP * sizes.median(0).values).sum()
+    return weight, TAIL_FACTOR * weight.sum(1) * found.value_variance, (weight * int8_errors.square()).sum()
 
-    def estimate() -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        blocks = rows // QUERY_BLOCK
-        offset = (found.spread[heads, rows] - lse)[..., None]
-        masses = torch.baddbmm(offset, found.queries[heads, blocks], found.keys[heads].mT).clamp_(max=30).exp_()
-        importance = found.importance[heads, blocks]
-        threshold, skipped = _thresholds(importance)
-        visited = found.blocks.visited.expand_as(found.importance)[:, blocks].sum()
-        return masses, importance, threshold, skipped / visited
 
-    estimates, sums = together(estimate, partial(block_sums, packing, rows, heads, lse))
-    masses, importance, threshold, skipped = estimates
-    exact, lost, guess = level_sums(sums, masses, importance, threshold)
+def _rehearse(packing: Packing, found: Survey, measured: Measured) -> tuple[Tensor, ...]:
+    """For each head and level: threshold, share of all blocks skipped, gain, the rows' errors, and rare keys' error."""
+    rows = measured.rows[:, 0]
+    blocks = rows // QUERY_BLOCK
+    importance = found.importance[:, blocks]
 
-    def measure() -> tuple[Tensor, Tensor]:
+    def estimate() -> tuple[Tensor, Tensor]:
+        offset = (found.spread[:, rows] - lse_of(measured.dense)[0].T)[..., None]
+        masses = torch.baddbmm(offset, found.queries[:, blocks], found.keys.mT).clamp_(max=30).exp_()
+        return masses, found.blocks.visited.expand_as(found.importance)[:, blocks].sum()
+
+    estimated, levels = together(estimate, partial(_thresholds, importance))
+    (masses, visited), (threshold, skipped) = estimated, levels
+    exact, lost, guess = level_sums(measured.sums, masses, importance, threshold)
+
+    def compare() -> tuple[Tensor, Tensor]:
         # A row that skips nothing gives 0 / 0, and so has no say.
         gain = (lost[..., 0] / guess[..., 0]).nanmedian(1).values.nan_to_num_(KEY_BLOCK, KEY_BLOCK)
         result = torch.addcmul(exact - lost, guess, gain[:, None, :, None])
@@ -103,10 +112,10 @@ def _rehearse(packing: Packing, found: Survey, rows: Tensor, lse: Tensor, heads:
 
     def model() -> Tensor:
         mass = lost[..., 0].mean(1)
-        return mass * rare_key_error(mass, found.score_variance[heads, None], packing.call.k.shape[1])
+        return mass * rare_key_error(mass, found.score_variance[:, None], packing.keys)
 
-    measured, rare = together(measure, model)
-    return [threshold, skipped, *measured, rare]
+    compared, rare = together(compare, model)
+    return threshold, skipped / visited, *compared, rare
 
 
 def _thresholds(importance: Tensor) -> tuple[Tensor, Tensor]:

@@ -15,7 +15,8 @@ def pack_block(
 ):  # fmt: skip
     h = (tl.program_id(0) % heads).to(tl.int64)
     m = tl.program_id(0) // heads * ROWS
-    d = tl.arange(0, BLOCK_D)[None, :]
+    # Eight channels to a thread suit the 16-bit loads and stores. The int8 store would ask for sixteen.
+    d = tl.multiple_of(tl.max_contiguous(tl.arange(0, BLOCK_D), 8), 8)[None, :]
     real = d < D
     # The boxes take turns, so that one thread holds most of a box's rows and sums them by itself.
     BOXES: tl.constexpr = ROWS // BOX

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from lightx2v_xpu.attention.approx.order import SMALLEST_BOX, compact_order
-from lightx2v_xpu.attention.approx.replay import together
 from lightx2v_xpu.attention.site import Grid
 from lightx2v_xpu.backends.contract import KEY_BLOCK, QUERY_BLOCK, Call, Scales, count_blocks, unexpanded
 
@@ -37,73 +36,90 @@ class Packed(NamedTuple):
 class Packing(NamedTuple):
     """One sample, packed. Scores on these keys are lower than on the caller's by `Q . centre`."""
 
-    call: Call
     q: Packed
     k: Packed
     v: Packed
-    grid: Grid
-    order: Tensor
-    """The caller's row for each packed query."""
     centre: Tensor
     """[H, D]"""
+    grid: Grid
+    queries: int
+    keys: int
+    scale: float
+    mask: Tensor | None
+    causal: bool
 
-    def as_call(self, int8: bool) -> Call:
-        queries, keys = self.call.q.shape[1], self.call.k.shape[1]
+    @property
+    def order(self) -> Tensor:
+        """The caller's row for each packed query."""
+        return compact_order(self.grid, self.centre.device)
+
+    @property
+    def masked(self) -> bool:
+        return self.mask is not None or self.causal
+
+    def centre_scores(self) -> Tensor:
+        """[Lq, H], in the caller's order."""
+        heads = zip(self.q.rows[:, : self.queries], self.centre * self.scale, strict=True)
+        scores = torch.stack([q.float() @ centre for q, centre in heads], dim=1)
+        return torch.empty_like(scores).index_copy_(0, self.order, scores)
+
+    def as_call(self, int8: bool = False) -> Call:
         q, k, scales = self.q.rows, self.k.rows, None
         if int8:
             assert self.q.int8 is not None
             assert self.k.int8 is not None
             assert self.q.scales is not None
             assert self.k.scales is not None
-            q, k, key_blocks = self.q.int8, self.k.int8, count_blocks(keys, KEY_BLOCK)
+            q, k, key_blocks = self.q.int8, self.k.int8, count_blocks(self.keys, KEY_BLOCK)
             scales = Scales(
-                self.q.scales[None, :, :queries].contiguous(), self.k.scales[None, :, :key_blocks].contiguous()
+                self.q.scales[None, :, : self.queries].contiguous(), self.k.scales[None, :, :key_blocks].contiguous()
             )
-        q, k, v = (x[None, :, :n].transpose(1, 2) for x, n in ((q, queries), (k, keys), (self.v.rows, keys)))
-        mask = self.call.mask
-        if mask is not None and mask.dtype == torch.float16:
-            mask = unexpanded(mask).float().expand(mask.shape)
-        return self.call._replace(q=q, k=k, v=v, mask=mask, scales=scales)
+        lengths = ((q, self.queries), (k, self.keys), (self.v.rows, self.keys))
+        q, k, v = (x[None, :, :n].transpose(1, 2) for x, n in lengths)
+        return Call(q, k, v, self.scale, self.mask, self.causal, scales=scales)
 
 
 def fuses(x: Tensor) -> bool:
     return HAS_TRITON and x.device.type in ("xpu", "cuda")
 
 
-def pack_call(call: Call, grid: Grid | None, int8: bool) -> Packing:
-    """Pack a call of one sample. `grid` reorders the queries, and the keys if they are as many."""
-    q, k, v = call.q[0], call.k[0], call.v[0]
+def pack_call(call: Call, grid: Grid | None, int8: bool, reused: Packing | None = None) -> Packing:
+    """Pack a call of one sample, into the tensors of `reused` if that is given.
+
+    `grid` reorders the queries, and the keys if they are as many.
+    """
+    q, k, v, mask = call.q[0], call.k[0], call.v[0], call.mask
     if (group := q.shape[1] // k.shape[1]) > 1:
         k, v = (x.repeat_interleave(group, dim=1) for x in (k, v))
     grid = grid or (1, 1, len(q))
     order = compact_order(grid, q.device)
     key_order = order if len(k) == len(q) else compact_order((1, 1, len(k)), q.device)
-    # Softmax ignores any vector taken from all keys alike, so a sample's mean serves as well as the true one.
-    moments, packed_v = together(
-        lambda: torch.var_mean(k[:: count_blocks(len(k), MOMENT_KEYS) | 1].float(), dim=0), lambda: pack(v, key_order)
+    packed_q, packed_k, packed_v = (
+        reused[:3] if reused else (blank(q, 1 if int8 else 0), blank(k, KEY_BLOCK if int8 else 0), blank(v, 0))
     )
-    variance, centre = moments
+    pack = fill_fused if fuses(q) else fill
+    pack(packed_v, v, key_order, None, None)
+    # Softmax ignores any vector taken from all keys alike, so a sample's mean serves as well as the true one.
+    variance, centre = torch.var_mean(k[:: count_blocks(len(k), MOMENT_KEYS) | 1].float(), dim=0)
+    pack(packed_k, k, key_order, centre, None)
     # Weighted so, a query's energy is the variance of its scores.
-    packed_q = pack(q, order, weights=variance * call.scale**2, scale_rows=1 if int8 else 0)
-    packed_k = pack(k, key_order, centre=centre, scale_rows=KEY_BLOCK if int8 else 0)
-    return Packing(call, packed_q, packed_k, packed_v, grid, order, centre)
+    pack(packed_q, q, order, None, variance * call.scale**2)
+    if mask is not None and mask.dtype == torch.float16:
+        mask = unexpanded(mask).float().expand(mask.shape)
+    return Packing(packed_q, packed_k, packed_v, centre, grid, len(q), len(k), call.scale, mask, call.causal)
 
 
-def pack(
-    x: Tensor, order: Tensor, *, centre: Tensor | None = None, weights: Tensor | None = None, scale_rows: int = 0
-) -> Packed:
-    """Pack `x`, [L, H, D], with one int8 scale for every `scale_rows` rows, or no int8 copy if that is 0."""
-    _, heads, dim = x.shape
-    length = count_blocks(len(order), QUERY_BLOCK) * QUERY_BLOCK
-    packed = Packed(
+def blank(x: Tensor, scale_rows: int) -> Packed:
+    """Room for `x`, [L, H, D], with one int8 scale for every `scale_rows` rows, or no int8 copy if that is 0."""
+    tokens, heads, dim = x.shape
+    length = count_blocks(tokens, QUERY_BLOCK) * QUERY_BLOCK
+    return Packed(
         x.new_empty(heads, length, dim, dtype=torch.bfloat16),
         x.new_empty(heads, length // SMALLEST_BOX, dim, dtype=torch.float32),
         x.new_empty(heads, length, dtype=torch.float32),
         x.new_empty(heads, length, dim, dtype=torch.int8) if scale_rows else None,
         x.new_empty(heads, length // scale_rows, dtype=torch.float32) if scale_rows else None,
     )
-    (fill_fused if fuses(x) else fill)(packed, x, order, centre, weights)
-    return packed
 
 
 def fill(packed: Packed, x: Tensor, order: Tensor, centre: Tensor | None, weights: Tensor | None) -> None:

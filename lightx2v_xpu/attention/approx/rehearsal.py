@@ -14,7 +14,7 @@ from torch import Tensor
 from lightx2v_xpu.attention.approx.packing import Packing, fuses
 from lightx2v_xpu.attention.approx.probe import mask_rows
 from lightx2v_xpu.attention.approx.replay import constant
-from lightx2v_xpu.attention.approx.survey import estimating_dtype
+from lightx2v_xpu.attention.approx.survey import estimating_dtype, head_chunks
 from lightx2v_xpu.backends.contract import KEY_BLOCK, count_blocks
 
 COLUMNS = 16
@@ -43,83 +43,95 @@ class LevelSums(NamedTuple):
     """The same, as the stand-ins have it."""
 
 
-def block_sums(packing: Packing, rows: Tensor, heads: slice, lse: Tensor) -> BlockSums:
+def block_sums(packing: Packing, rows: Tensor, lse: Tensor) -> BlockSums:
     """Of `rows` [R], whose log-sum-exp is `lse` [H, R]."""
-    call = packing.call
-    directions = _directions(*call.q.shape[2:], estimating_dtype(rows), rows.device)[heads]
-    if fuses(rows) and call.mask is None and not call.causal and call.q.shape[3] <= FUSED_HEAD_DIM:
-        return fused_block_sums(packing, rows, heads, directions, lse)
-    return plain_block_sums(packing, rows, heads, directions)
+    heads, length, dim = packing.k.rows.shape
+    directions = _directions(heads, dim, estimating_dtype(rows), rows.device)
+    count = count_blocks(packing.keys, KEY_BLOCK)
+    sums = BlockSums(
+        directions.new_empty(heads, len(rows), count, COLUMNS), directions.new_empty(heads, count, COLUMNS)
+    )
+    if fuses(rows) and not packing.masked and dim <= FUSED_HEAD_DIM:
+        fill_blocks_fused(sums, packing, rows, directions, lse)
+    else:
+        for part in head_chunks(lse, max(len(rows), dim) * length):
+            fill_blocks(sums, packing, rows, directions, part)
+    return sums
 
 
 def level_sums(sums: BlockSums, masses: Tensor, importance: Tensor, threshold: Tensor) -> LevelSums:
     """`masses` and `importance` are [H, R, blocks]. A level skips what is below its `threshold`, [H, levels]."""
-    return (fused_level_sums if fuses(masses) else plain_level_sums)(sums, masses, importance, threshold)
+    (heads, rows, count), levels = masses.shape, threshold.shape[1]
+    found = LevelSums(masses.new_empty(heads, rows, 1, COLUMNS), *masses.new_empty(2, heads, rows, levels, COLUMNS))
+    if fuses(masses):
+        fill_levels_fused(found, sums, masses, importance, threshold)
+    else:
+        for part in head_chunks(masses, rows * levels * count):
+            fill_levels(found, sums, masses, importance, threshold, part)
+    return found
 
 
-def plain_block_sums(packing: Packing, rows: Tensor, heads: slice, directions: Tensor) -> BlockSums:
-    call, dtype = packing.call, directions.dtype
-    keys, lowest = call.k.shape[1], torch.finfo(dtype).min
-    count = count_blocks(keys, KEY_BLOCK)
+def fill_blocks(sums: BlockSums, packing: Packing, rows: Tensor, directions: Tensor, heads: slice) -> None:
+    dtype, count = directions.dtype, sums.means.shape[1]
+    keys, lowest = packing.keys, torch.finfo(dtype).min
     k, v = (x.rows[heads, : count * KEY_BLOCK].to(dtype) for x in (packing.k, packing.v))
-    sketch = v @ directions
+    sketch = v @ directions[heads]
     sketch[..., 0] = 1
     sketch = sketch.view(-1, KEY_BLOCK, COLUMNS)
 
     # With rows outermost, the blocks of all heads form one batch for the second product, with no copy.
     s = k.new_empty(len(rows), *k.shape[:2])
-    torch.bmm(packing.q.rows[heads, rows].to(dtype) * call.scale, k.mT, out=s.transpose(0, 1))
+    torch.bmm(packing.q.rows[heads, rows].to(dtype) * packing.scale, k.mT, out=s.transpose(0, 1))
     s[..., keys:] = lowest
-    mask = mask_rows(call, rows[:, None].expand(-1, call.q.shape[2]))
+    mask = mask_rows(packing.as_call(), rows[:, None].expand(-1, len(directions)))
     if mask is not None:
         mask = mask[0, heads].transpose(0, 1)
         s[..., :keys] = (
             s[..., :keys].where(mask, lowest) if mask.dtype == torch.bool else (s[..., :keys] + mask).clamp(min=lowest)
         )
-    by_block = (s.softmax(-1).view(len(rows), -1, KEY_BLOCK).transpose(0, 1) @ sketch).unflatten(0, (-1, count))
-    return BlockSums(by_block.transpose(1, 2).contiguous(), sketch.mean(1).unflatten(0, (-1, count)))
+    by_block = s.softmax(-1).view(len(rows), -1, KEY_BLOCK).transpose(0, 1) @ sketch
+    sums.true[heads] = by_block.unflatten(0, (-1, count)).transpose(1, 2)
+    sums.means[heads] = sketch.mean(1).unflatten(0, (-1, count))
 
 
-def fused_block_sums(packing: Packing, rows: Tensor, heads: slice, directions: Tensor, lse: Tensor) -> BlockSums:
+def fill_blocks_fused(sums: BlockSums, packing: Packing, rows: Tensor, directions: Tensor, lse: Tensor) -> None:
     import triton
 
     from lightx2v_xpu.attention.approx.fused import sum_blocks
 
-    q, k, v = (x.rows[heads] for x in (packing.q, packing.k, packing.v))
-    keys, dim = packing.call.k.shape[1], k.shape[2]
-    count = count_blocks(keys, KEY_BLOCK)
-    sums = BlockSums(k.new_empty(len(k), len(rows), count, COLUMNS), k.new_empty(len(k), count, COLUMNS))
+    q, k, v = packing.q.rows, packing.k.rows, packing.v.rows
+    heads, length, dim = k.shape
     with torch.accelerator.device_index(k.device.index):
-        sum_blocks[count_blocks(len(rows), FUSED_ROWS), count_blocks(count, FUSED_BLOCKS), len(k)](
-            q, k, v, rows, directions, lse, *sums, *lse.stride(), len(rows), q.shape[1], k.shape[1], keys,
-            packing.call.scale, D=dim, BLOCK_D=max(triton.next_power_of_2(dim), 16), ROWS=FUSED_ROWS, KEYS=KEY_BLOCK,
+        sum_blocks[count_blocks(len(rows), FUSED_ROWS), count_blocks(sums.means.shape[1], FUSED_BLOCKS), heads](
+            q, k, v, rows, directions, lse, *sums, *lse.stride(), len(rows), q.shape[1], length, packing.keys,
+            packing.scale, D=dim, BLOCK_D=max(triton.next_power_of_2(dim), 16), ROWS=FUSED_ROWS, KEYS=KEY_BLOCK,
             BLOCKS=FUSED_BLOCKS, COLUMNS=COLUMNS, num_warps=FUSED_WARPS, num_stages=2,
         )  # fmt: skip
-    return sums
 
 
-def plain_level_sums(sums: BlockSums, masses: Tensor, importance: Tensor, threshold: Tensor) -> LevelSums:
-    true, means = sums
-    skip = true.new_empty(*importance.shape[:2], threshold.shape[1], importance.shape[2])
-    torch.lt(importance[:, :, None], threshold[:, None, :, None], out=skip)
-    lost = (skip @ true).float()
-    guess = (skip.mul_(masses[:, :, None].to(skip.dtype)).flatten(1, 2) @ means).view_as(lost)
-    return LevelSums(true.sum(2, keepdim=True, dtype=torch.float32), lost, guess.float())
+def fill_levels(
+    found: LevelSums, sums: BlockSums, masses: Tensor, importance: Tensor, threshold: Tensor, heads: slice
+) -> None:
+    true = sums.true[heads]
+    skip = true.new_empty(*true.shape[:2], threshold.shape[1], true.shape[2])
+    torch.lt(importance[heads, :, None], threshold[heads, None, :, None], out=skip)
+    found.exact[heads] = true.sum(2, keepdim=True, dtype=torch.float32)
+    found.lost[heads] = skip @ true
+    guess = skip.mul_(masses[heads, :, None].to(skip.dtype)).flatten(1, 2) @ sums.means[heads]
+    found.guess[heads] = guess.unflatten(1, skip.shape[1:3])
 
 
-def fused_level_sums(sums: BlockSums, masses: Tensor, importance: Tensor, threshold: Tensor) -> LevelSums:
+def fill_levels_fused(found: LevelSums, sums: BlockSums, masses: Tensor, importance: Tensor, threshold: Tensor) -> None:
     import triton
 
     from lightx2v_xpu.attention.approx.fused import sum_levels
 
     (heads, rows, count), levels = masses.shape, threshold.shape[1]
-    found = LevelSums(masses.new_empty(heads, rows, 1, COLUMNS), *masses.new_empty(2, heads, rows, levels, COLUMNS))
     with torch.accelerator.device_index(masses.device.index):
         sum_levels[rows, heads](
             *sums, masses.contiguous(), importance.contiguous(), threshold.contiguous(), *found, count,
             LEVELS=levels, BLOCK_L=max(triton.next_power_of_2(levels + 1), 16), BLOCKS=128, COLUMNS=COLUMNS,
         )  # fmt: skip
-    return found
 
 
 @constant

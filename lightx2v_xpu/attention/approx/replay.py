@@ -26,7 +26,7 @@ REPEATS_TO_REPLACE = 16
 
 class Graph(NamedTuple):
     replay: Callable[[], None]
-    inputs: list[Tensor]
+    staged: Any
     result: Any
     constants: list[Any]
 
@@ -94,28 +94,31 @@ def together(first: Callable[[], T], second: Callable[[], U]) -> tuple[T, U]:
 
 
 @contextmanager
-def replayed(function: Callable[..., T], *arguments: Any) -> Iterator[T]:
-    """`function(*arguments)`, which must never wait for the device. The result is valid inside the block only."""
-    leaves = _leaves(arguments)
-    inputs = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-    if (stream := _stream_for(inputs)) is None:
-        yield function(*arguments)
-        return
+def replayed(stage: Callable[..., U], function: Callable[[U], T], *arguments: Any) -> Iterator[T]:
+    """`function(stage(None, *arguments))`. The result is valid inside the block only.
 
-    def run(tensors: list[Tensor]) -> T:
-        rest = iter(tensors)
-        return function(*pytree.tree_map_only(Tensor, lambda _: next(rest), arguments))
+    Only `function` is recorded, and it must never wait for the device. With a graph, `stage` is given what the graph
+    reads in place of None. It may fill those tensors; any others that it returns are copied to them.
+    """
+    leaves = _leaves(arguments)
+    if (stream := _stream_for([leaf for leaf in leaves if isinstance(leaf, Tensor)])) is None:
+        yield function(stage(None, *arguments))
+        return
 
     shapes = ((leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else leaf for leaf in leaves)
     key = (function, stream, torch.is_inference_mode_enabled(), *shapes)
     graph = _store.take(key)
-    if graph is None and _store.due():
-        graph = _record(run, inputs)
-    if graph is None:
-        yield function(*arguments)
+    staged = stage(graph and graph.staged, *arguments)
+    if graph is not None:
+        for target, source in zip(_leaves(graph.staged), _leaves(staged), strict=True):
+            if isinstance(target, Tensor) and target is not source:
+                target.copy_(source)
+    elif _store.due():
+        graph = _record(function, staged)
+    else:
+        yield function(staged)
         return
-    for target, source in zip(graph.inputs, inputs, strict=True):
-        target.copy_(source)
+    del staged
     graph.replay()
     yield graph.result
     _store.put(key, graph)
@@ -135,22 +138,23 @@ def _stream_for(inputs: list[Tensor]) -> Hashable | None:
     return torch.cuda.current_stream(device) if small else None
 
 
-def _record(run: Callable[[list[Tensor]], Any], inputs: list[Tensor]) -> Graph:
-    inputs = [x.clone(memory_format=torch.contiguous_format) for x in inputs]
-    graph, constants, side = torch.cuda.CUDAGraph(), list[Any](), _side_stream(inputs[0].device, 0)
-    side.wait_stream(torch.cuda.current_stream(side.device))
+def _record(function: Callable[[Any], Any], staged: Any) -> Graph:
+    staged = pytree.tree_map_only(Tensor, lambda x: x.clone(memory_format=torch.contiguous_format), staged)
+    device = next(leaf.device for leaf in _leaves(staged) if isinstance(leaf, Tensor))
+    graph, constants, side = torch.cuda.CUDAGraph(), list[Any](), _side_stream(device, 0)
+    side.wait_stream(torch.cuda.current_stream(device))
     token = _recording.set(Recording(constants))
     try:
         with torch.cuda.stream(side):
-            run(inputs)  # Kernels compile, and libraries set this stream up, before the recording.
+            function(staged)  # Kernels compile, and libraries set the streams up, before the recording.
             with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
-                result = run(inputs)
+                result = function(staged)
     finally:
         _recording.reset(token)
-    return Graph(graph.replay, inputs, result, constants)
+    return Graph(graph.replay, staged, result, constants)
 
 
 @lru_cache
 def _side_stream(device: torch.device, depth: int) -> torch.cuda.Stream:
     """The same for all recordings, because cuBLAS keeps a workspace for every stream that it meets."""
-    return torch.cuda.Stream(device)
+    return torch.cuda.Stream(device, priority=-depth)

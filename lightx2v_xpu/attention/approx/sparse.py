@@ -11,7 +11,7 @@ from lightx2v_xpu.attention.approx.packing import Packing
 from lightx2v_xpu.attention.approx.parts import merge, share
 from lightx2v_xpu.attention.approx.plan import Plan
 from lightx2v_xpu.attention.approx.replay import together
-from lightx2v_xpu.attention.approx.survey import Survey, head_chunks
+from lightx2v_xpu.attention.approx.survey import Survey, estimating_dtype, head_chunks
 from lightx2v_xpu.attention.approx.unpacking import unpack
 from lightx2v_xpu.attention.masks import BlockMap, block_list
 from lightx2v_xpu.backends.contract import QUERY_BLOCK, BlockList, Result
@@ -47,16 +47,16 @@ def select_blocks(packing: Packing, found: Survey, plan: Plan, earlier: Selectio
 
     def listed() -> BlockList:
         wanted = (found.blocks.visited if earlier is None else earlier.skip) > skip
-        blocks = block_list(BlockMap(wanted, found.blocks.whole), packing.call)
+        blocks = block_list(BlockMap(wanted, found.blocks.whole), packing.as_call())
         return blocks._replace(head_order=blocks.counts[0, :, :, 1].sum(1).argsort(descending=True, stable=True))
 
     stand_ins, blocks = together(partial(_stand_ins, found, skip, plan.gain), listed)
     return Selection(plan, skip, blocks, *stand_ins)
 
 
-def complete(packing: Packing, chosen: Selection, kept: Result, text: Result | None) -> Estimate:
+def complete(packing: Packing, chosen: Selection, kept: Result, text: Result | None, dtype: torch.dtype) -> Estimate:
     """Add the stand-ins, and the attention to the text, to the kernel's result for the `kept` blocks."""
-    out, lse, guessed, size = unpack(kept, chosen.values, chosen.log_mass, packing.order, packing.call.v.dtype)
+    out, lse, guessed, size = unpack(kept, chosen.values, chosen.log_mass, packing.order, dtype)
     if text is None:
         return Estimate(out, size, guessed, guessed)
     video = Result(out, lse[None])
@@ -67,10 +67,10 @@ def complete(packing: Packing, chosen: Selection, kept: Result, text: Result | N
 
 def _stand_ins(found: Survey, skip: Tensor, gain: Tensor) -> tuple[Tensor, Tensor]:
     """The mean value of what each query block skips, and each row's log mass for it."""
-    values, log_mass = [], []
+    values, log_mass, dtype = [], [], estimating_dtype(skip)
     for heads in head_chunks(skip, 4 * skip[0].numel()):
         scores = found.scores(heads).masked_fill_(~skip[heads], -math.inf)
-        values.append(scores.softmax(-1).nan_to_num_(0) @ found.values[heads])
+        values.append(scores.softmax(-1).nan_to_num_(0).to(dtype) @ found.values[heads].to(dtype))
         log_mass.append(scores.logsumexp(-1))
     by_row = found.spread.unflatten(1, (-1, QUERY_BLOCK)) + (torch.cat(log_mass) + gain[:, None])[..., None]
-    return torch.cat(values), by_row.flatten(1)
+    return torch.cat(values).float(), by_row.flatten(1)

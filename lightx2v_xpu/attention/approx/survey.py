@@ -51,37 +51,39 @@ def estimating_dtype(x: Tensor) -> torch.dtype:
 
 
 def survey(packing: Packing) -> Survey:
-    call, q, k, v = packing[:4]
-    blocks = BlockMap(*(x[0] for x in block_map(call)))
+    q, k, v = packing[:3]
+    blocks = BlockMap(*(x[0] for x in block_map(packing.as_call())))
     count = blocks.whole.shape[-1]
     importance = _pooled_attention(packing, blocks.visited)
     key_energy = torch.stack((k.energy, v.energy)).unflatten(-1, (-1, KEY_BLOCK))[:, :, :count]
     loud_keys = _loud(key_energy).any(0)[:, None]
     loud_queries = _loud(q.energy.unflatten(-1, (-1, QUERY_BLOCK)))[..., None]
-    needed = ~blocks.whole
-    if call.q.shape[1] == call.k.shape[1]:  # real heads often attend to one adjacent token, which no mean shows
-        needed = needed | touching_blocks(packing.grid, needed.device)
-    importance.masked_fill_(needed | loud_keys | loud_queries, math.inf)
+    needed = loud_keys | loud_queries
+    if packing.masked:
+        needed |= ~blocks.whole
+    if packing.queries == packing.keys:  # real heads often attend to one adjacent token, which no mean shows
+        needed |= touching_blocks(packing.grid, needed.device)
+    importance.masked_fill_(needed, math.inf)
 
     keys, values = (x.block_means(KEY_BLOCK)[:, :count] for x in (k, v))
     variance = _variance(values, key_energy[1].mean(-1), blocks.whole.any(1) & ~loud_keys[:, 0])
-    spread = log_mean_exp((q.energy * _share_within_blocks(k, keys)).sqrt_(), call.k.shape[1])
+    spread = log_mean_exp((q.energy * _share_within_blocks(k, keys)).sqrt_(), packing.keys)
     return Survey(
-        blocks, importance, q.block_means(QUERY_BLOCK) * call.scale, keys, values, q.energy.mean(1), variance, spread
+        blocks, importance, q.block_means(QUERY_BLOCK) * packing.scale, keys, values, q.energy.mean(1), variance, spread
     )
 
 
 def _pooled_attention(packing: Packing, visited: Tensor) -> Tensor:
     """Attention from small groups of queries to small groups of keys, summed over each block."""
     count, dtype = visited.shape[-1], estimating_dtype(visited)
-    q = (packing.q.block_means(POOLED_QUERIES) * packing.call.scale).to(dtype)
+    q = (packing.q.block_means(POOLED_QUERIES) * packing.scale).to(dtype)
     # With a block's groups far apart, the sum below runs along rows, which is much the faster way.
     k = packing.k.means.unflatten(1, (-1, KEY_BLOCK // SMALLEST_BOX))[:, :count].transpose(1, 2).flatten(1, 2).to(dtype)
     total = q.new_empty(len(q), q.shape[1] * POOLED_QUERIES // QUERY_BLOCK, count, dtype=torch.float32)
     for heads in head_chunks(q, q.shape[1] * k.shape[1]):
         s = q[heads] @ k[heads].mT
         by_block = (len(s), total.shape[1], -1, count)
-        if packing.call.mask is not None or packing.call.causal:
+        if packing.masked:
             s.view(by_block).masked_fill_(~visited.expand_as(total)[heads, :, None], torch.finfo(dtype).min)
         torch.sum(s.softmax(-1).view(by_block), 2, dtype=torch.float32, out=total[heads])
     return total
