@@ -71,11 +71,9 @@ def tiling(call: Call, width: int, family: str) -> Tiling:
         if width < 128:
             return Tiling(128, 64, 8, 3)
         return Tiling(256, 32, 16, 2) if tall and call.scales is None else Tiling(128, 32, 8, 2)
-    if width < 128 and call.v.dtype in FIXED_SHIFT_DTYPES:
-        return Tiling(128, 64, 4, 3, parts=2)
-    if width < 128:
-        return Tiling(128, 64, 4, 3) if by_block else Tiling(64, 128, 4, 2)
-    if call.scales is not None:
+    if width < 128 and not by_block and call.v.dtype in FIXED_SHIFT_DTYPES:
+        return Tiling(128, 128, 4, 3, parts=2)
+    if width < 128 or call.scales is not None:
         return Tiling(128, 64, 4, 3, parts=2)
     return Tiling(256, 64, 8, 3, parts=2) if tall else Tiling(128, 64, 4, 2, parts=2)
 

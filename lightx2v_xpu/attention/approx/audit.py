@@ -22,8 +22,8 @@ from lightx2v_xpu.backends.contract import QUERY_BLOCK, Backend, Call, Result
 STANDARD_ERRORS = 3.5
 # Measured errors of peaked heads are typically this many times what normal scores would give.
 TAIL_FACTOR = 2.0
-# Each head has one row in this many checked, and if that does not settle it, one in the second number.
-ONE_IN = (64, 16)
+# Each head has one row in this many checked, and if that does not settle it, one in the second number as well.
+ONE_IN = (64, 32)
 MIN_ROWS = (2 * QUERY_BLOCK, 4 * QUERY_BLOCK)
 # Chances are whole numbers of this fraction of the mean, because sums of integers repeat exactly on a GPU.
 TICKETS = 64
@@ -45,6 +45,7 @@ def audit(backend: Backend, call: Call, text: Result | None, found: Survey, esti
     size_of_all, (squares, mass) = totals[0].sum(), totals[1:]
     rates = rare_key_error(squares / mass.clamp(min=1e-30), found.score_variance, call.k.shape[1])
     rare = (mass * found.value_variance * rates).sum() / size_of_all
+    checked, weighted_total, weighted_variance = 0, 0.0, 0.0
     for one_in, least in zip(ONE_IN, MIN_ROWS, strict=True):
         rows, stands_for = _draw(tickets, max(round(len(size) / one_in / QUERY_BLOCK) * QUERY_BLOCK, least))
         exact = merge(attend_rows(backend, call, rows), result_rows(text, rows)).out
@@ -52,7 +53,11 @@ def audit(backend: Backend, call: Call, text: Result | None, found: Survey, esti
         out.scatter_(1, rows[None, :, :, None].expand_as(exact), exact.to(out.dtype))
         errors = differences.square_() * (stands_for - 1).clamp_(min=0) / size_of_all
         total, variance, rare_total = torch.stack((errors.sum(), errors.var(0, correction=0).sum(), rare)).tolist()
-        margin = STANDARD_ERRORS * math.sqrt(variance * len(errors))
+        # The rounds' estimates are averaged, each by its number of rows.
+        checked += len(errors)
+        weighted_total += len(errors) * total
+        weighted_variance += len(errors) ** 3 * variance
+        total, margin = weighted_total / checked, STANDARD_ERRORS * math.sqrt(weighted_variance) / checked
         if not limit**2 - margin < total < limit**2:
             break
     return Audit(math.sqrt(total), math.sqrt(np.maximum(total + margin, TAIL_FACTOR * rare_total)))

@@ -18,9 +18,10 @@ def pack_block(
     # Eight channels to a thread suit the 16-bit loads and stores. The int8 store would ask for sixteen.
     d = tl.multiple_of(tl.max_contiguous(tl.arange(0, BLOCK_D), 8), 8)[None, :]
     real = d < D
-    # The boxes take turns, so that one thread holds most of a box's rows and sums them by itself.
+    # The boxes take turns by pairs of rows, so that one warp holds a whole box and sums it by itself.
     BOXES: tl.constexpr = ROWS // BOX
-    place = tl.arange(0, ROWS) % BOXES * BOX + tl.arange(0, ROWS) // BOXES
+    turn = tl.arange(0, ROWS) // 2
+    place = turn % BOXES * BOX + turn // BOXES * 2 + tl.arange(0, ROWS) % 2
     source = tl.load(Order + tl.minimum(m + place, tokens - 1))
     # Loads of one shape get one layout, which spares a trip through shared memory.
     channels = tl.broadcast_to(h * D + d, ROWS, BLOCK_D)
@@ -32,7 +33,8 @@ def pack_block(
     rows = first + place
     tl.store(Rows + rows[:, None] * D + d, x, real)
     boxes = first // BOX + tl.arange(0, BOXES)
-    tl.store(Means + boxes[:, None] * D + d, tl.sum(tl.reshape(x, BOX, BOXES, BLOCK_D), 0) / BOX, real)
+    sums = tl.sum(tl.sum(tl.reshape(x, BOX // 2, BOXES, 2, BLOCK_D), 0), 1)
+    tl.store(Means + boxes[:, None] * D + d, sums / BOX, real)
     squares = x * x
     if Weights is not None:
         squares *= tl.load(Weights + channels, real, 0)
