@@ -84,6 +84,11 @@ EXPORT bool lightx2v_supports(Isa isa) {
     return false;
 }
 
+EXPORT bool lightx2v_is_intel() {
+    constexpr uint32_t kGenu = 0x756e6547;  // The start of "GenuineIntel".
+    return cpuid(0, 0).ebx == kGenu;
+}
+
 // Passes the `Call` at `packed`, which need not be aligned, to the kernel for `isa`.
 EXPORT int64_t lightx2v_attend(Isa isa, const void* packed, char* workspace) {
     static constexpr int64_t (*kKernels[])(const Call&) = {attend_avx2, attend_avx512, attend_avx512_bf16, attend_amx};

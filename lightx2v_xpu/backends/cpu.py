@@ -30,6 +30,7 @@ def _load(path: Path) -> ctypes.CDLL:
     library = ctypes.CDLL(str(path))
     library.lightx2v_supports.argtypes = (ctypes.c_int,)
     library.lightx2v_supports.restype = ctypes.c_bool
+    library.lightx2v_is_intel.restype = ctypes.c_bool
     library.lightx2v_attend.argtypes = (ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)
     library.lightx2v_attend.restype = ctypes.c_int64
     return library
@@ -51,7 +52,7 @@ def _address(x: Tensor | None) -> int:
 
 
 class CpuBackend(Backend):
-    """The kernel for `isa`, one of `ISAS`; by default the last of them that this processor has."""
+    """The kernel for `isa`, one of `ISAS`; by default the fastest that this processor has."""
 
     name = "cpu"
 
@@ -75,7 +76,9 @@ class CpuBackend(Backend):
             return f"the CPU kernel does not load ({error}): reinstall lightx2v-xpu from source"
         usable = [isa for number, isa in enumerate(ISAS) if self._library.lightx2v_supports(number)]
         if best and usable:
-            self.isa = usable[-1]
+            # On Intel's processors, two fp32 FMAs take less time than the bf16 dot product that replaces them.
+            slow_dots = usable[-1] == "avx512bf16" and self._library.lightx2v_is_intel()
+            self.isa = "avx512" if slow_dots else usable[-1]
         return None if self.isa in usable else f"this processor or its operating system lacks {self.isa}"
 
     def missing(self, device: torch.device) -> str | None:

@@ -33,7 +33,7 @@ built_only = pytest.mark.skipif(CpuBackend().missing(CPU) is not None, reason="t
 def backend(request, tmp_path_factory):
     """Each instruction set; AMX in software where the processor has all but the tiles."""
     backend = CpuBackend(request.param)
-    if request.param == "amx" and X86_LINUX and CpuBackend().isa == "avx512bf16":
+    if request.param == "amx" and X86_LINUX and backend.missing(CPU) and not CpuBackend("avx512bf16").missing(CPU):
         with mock.patch.object(cpu, "LIBRARY", testbuild.build(tmp_path_factory.mktemp("amx"))):
             return CpuBackend("amx")
     if reason := backend.missing(CPU):
@@ -89,7 +89,18 @@ def test_instruction_sets_agree_with_the_operating_system():
     }
     for isa, features in needs.items():
         assert (CpuBackend(isa).missing(CPU) is None) == (features <= flags)
-    assert CpuBackend().describe(CPU) == [isa for isa in ISAS if CpuBackend(isa).missing(CPU) is None][-1]
+    assert cpu._load(cpu.LIBRARY).lightx2v_is_intel() == ("GenuineIntel" in flags)
+
+
+@built_only
+@pytest.mark.parametrize(
+    ("last", "intel", "chosen"),
+    [("avx2", True, "avx2"), ("avx512bf16", False, "avx512bf16"), ("avx512bf16", True, "avx512"), ("amx", True, "amx")],
+)
+def test_the_fastest_instruction_set_is_chosen(last, intel, chosen):
+    library = mock.Mock(lightx2v_supports=lambda isa: isa <= ISAS.index(last), lightx2v_is_intel=lambda: intel)
+    with mock.patch.object(cpu, "_load", return_value=library):
+        assert CpuBackend().describe(CPU) == chosen
 
 
 @pytest.mark.parametrize(
