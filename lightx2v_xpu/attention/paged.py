@@ -68,32 +68,32 @@ def _check_layout(q: Tensor, pages: Tensor, block_table: Tensor, kv_lens: Tensor
             raise ValueError(f"{name} must be {layout} with B = {q.shape[0]}; got {tuple(x.shape)}")
 
 
-def _check_entries(table: np.ndarray, lengths: np.ndarray, pages: int, page_size: int) -> None:
+def _check_entries(table: np.ndarray, lengths: list[int], pages: int, page_size: int) -> None:
     capacity = table.shape[1] * page_size
-    if (wrong := (lengths < 0) | (lengths > capacity)).any():
-        b = wrong.argmax()
-        raise ValueError(f"kv_lens[{b}] is {lengths[b]}, but block_table holds from 0 to {capacity} keys")
-    used = np.arange(0, capacity, page_size) < lengths[:, None]
-    if (wrong := used & ((table < 0) | (table >= pages))).any():
-        b, i = np.argwhere(wrong)[0]
-        raise ValueError(f"block_table[{b}, {i}] is {table[b, i]}, but there are {pages} pages")
+    for b, length in enumerate(lengths):
+        if not 0 <= length <= capacity:
+            raise ValueError(f"kv_lens[{b}] is {length}, but block_table holds from 0 to {capacity} keys")
+        used = table[b, : count_blocks(length, page_size)].tolist()
+        if used and not 0 <= min(used) <= max(used) < pages:
+            i = next(i for i, page in enumerate(used) if not 0 <= page < pages)
+            raise ValueError(f"block_table[{b}, {i}] is {used[i]}, but there are {pages} pages")
 
 
-def _block_list(q: Tensor, table: np.ndarray, lengths: np.ndarray, page_size: int) -> BlockList:
+def _block_list(q: Tensor, table: np.ndarray, lengths: list[int], page_size: int) -> BlockList:
     """Each sample's blocks in the pool. Only its last can be an edge, and `key_end` says where that stops."""
     batch, queries, heads, _ = q.shape
     per_page = page_size // KEY_BLOCK
-    whole, total = lengths // KEY_BLOCK, -(-lengths // KEY_BLOCK)
-    place = np.arange(total.max())
-    index = (table[:, place // per_page] * per_page + place % per_page) * (place < total[:, None])
-    key_end = index[np.arange(batch), total - 1] * KEY_BLOCK + lengths % KEY_BLOCK
-    packed = np.concatenate((key_end, np.stack((whole, total), axis=1), index), axis=None, dtype=np.int32)
+    index = table[:, : count_blocks(max(lengths), page_size), None] * per_page + np.arange(per_page)
+    index = index.reshape(batch, -1)
+    counts = [(length // KEY_BLOCK, count_blocks(length, KEY_BLOCK)) for length in lengths]
+    key_end = [index[b, (n - 1) // KEY_BLOCK] * KEY_BLOCK + n % KEY_BLOCK if n else 0 for b, n in enumerate(lengths)]
+    packed = np.concatenate((index, counts, key_end), axis=None, dtype=np.int32)
     on_device = torch.from_numpy(packed).to(q.device, non_blocking=True)
-    shape = (batch, heads, count_blocks(queries, QUERY_BLOCK))
+    shape, longest = (batch, heads, count_blocks(queries, QUERY_BLOCK)), index.shape[1]
     return BlockList(
-        on_device.as_strided((*shape, len(place)), (len(place), 0, 0, 1), 3 * batch),
-        on_device.as_strided((*shape, 2), (2, 0, 0, 1), batch),
-        on_device[:batch],
+        on_device.as_strided((*shape, longest), (longest, 0, 0, 1)),
+        on_device.as_strided((*shape, 2), (2, 0, 0, 1), index.size),
+        on_device[-batch:],
     )
 
 
@@ -102,12 +102,12 @@ def _paged_attention(
 ) -> tuple[Tensor, Tensor]:
     pages, page_size = k_pages.shape[:2]
     # For arrays this small, NumPy takes a fraction of the time that torch does.
-    table, lengths = block_table.numpy(force=True), kv_lens.numpy(force=True)
+    table, lengths = block_table.numpy(force=True), kv_lens.tolist()
     _check_entries(table, lengths, pages, page_size)
     k, v = (x.flatten(0, 1).expand(q.shape[0], -1, -1, -1) for x in (k_pages, v_pages))
     call = Call(q, k, v, scale)
     unserved = check_backend(call, backend)
-    if q.numel() and lengths.any():
+    if q.numel() and any(lengths):
         backend = backend or (None if unserved else choice.block_list_backend(call, int8=False)) or "torch"
         out, lse = backends.get(backend).run(call._replace(blocks=_block_list(q, table, lengths, page_size)))
     else:

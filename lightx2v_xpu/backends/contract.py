@@ -116,6 +116,10 @@ def count_blocks(length: int, block: int) -> int:
     return -(-length // block)
 
 
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
 def empty_result(call: Call) -> tuple[Tensor, Tensor]:
     """The output and log-sum-exp for a kernel to fill."""
     return call.v.new_empty(call.q.shape), call.v.new_empty(call.q.shape[:3], dtype=torch.float32)
@@ -123,8 +127,10 @@ def empty_result(call: Call) -> tuple[Tensor, Tensor]:
 
 def unexpanded(x: Tensor) -> Tensor:
     """A view of `x` in which every broadcast dimension has size 1."""
-    sizes = [min(size, 1) if stride == 0 else size for size, stride in zip(x.shape, x.stride(), strict=True)]
-    return x.as_strided(sizes, x.stride())
+    strides = x.stride()
+    return x.as_strided(
+        [size if stride else min(size, 1) for size, stride in zip(x.shape, strides, strict=True)], strides
+    )
 
 
 def readable(x: Tensor, alignment: int = 1) -> Tensor:

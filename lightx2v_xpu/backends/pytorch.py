@@ -1,7 +1,5 @@
 """The `torch` back end: PyTorch's own SDPA, the baseline and the way out for what no kernel serves."""
 
-import math
-
 import torch
 import torch.nn.functional as F
 
@@ -57,7 +55,7 @@ def sdpa(call: Call) -> torch.Tensor:
 def _safe_on_gpu(mask: torch.Tensor, q: torch.Tensor) -> torch.Tensor:
     """An additive mask with -inf for every forbidden key, and no other entry that could overflow."""
     if mask.dtype == torch.bool:  # PyTorch would give cuDNN a finite penalty, and so an empty row no zeros.
-        return torch.where(mask, q.new_zeros(()), -math.inf)
+        return torch.log(mask, out=q.new_empty(mask.shape))
     if mask.dtype == torch.float16:
         return mask
     floor = torch.add(LOWEST_MASK, mask, alpha=2.0**-40)  # It is -inf where the mask is.

@@ -9,7 +9,16 @@ import torch
 from packaging.version import Version
 from torch import Tensor
 
-from lightx2v_xpu.backends.contract import QUERY_BLOCK, Backend, Call, Result, count_blocks, empty_result, readable
+from lightx2v_xpu.backends.contract import (
+    QUERY_BLOCK,
+    Backend,
+    Call,
+    Result,
+    count_blocks,
+    empty_result,
+    power_of_two,
+    readable,
+)
 
 ALIGNMENT = 16
 # fp16 weights would overflow on ordinary scores, and every overflow costs a second pass.
@@ -73,9 +82,11 @@ def tiling(call: Call, width: int, family: str) -> Tiling:
         return Tiling(256, 32, 16, 2) if tall and call.scales is None else Tiling(128, 32, 8, 2)
     if width < 128 and not by_block and call.v.dtype in FIXED_SHIFT_DTYPES:
         return Tiling(128, 128, 4, 3, parts=2)
+    # Triton shares the stages between reading a list and loading its blocks. The int8 loop reads ahead by itself.
+    stages = 5 if blocks is not None and call.scales is None else 3
     if width < 128 or call.scales is not None:
-        return Tiling(128, 64, 4, 3, parts=2)
-    return Tiling(256, 64, 8, 3, parts=2) if tall else Tiling(128, 64, 4, 2, parts=2)
+        return Tiling(128, 64, 4, stages, parts=2)
+    return Tiling(256, 64, 8, stages, parts=2) if tall else Tiling(128, 64, 4, 2, parts=2)
 
 
 class TritonBackend(Backend):
@@ -114,7 +125,7 @@ def launch(call: Call) -> Result:
 
     batch, queries, heads, dim = call.q.shape
     keys, kv_heads = call.k.shape[1:3]
-    width = max(triton.next_power_of_2(dim), 32)
+    width = max(power_of_two(dim), 32)
     family, launch_flops, options = gpu(call.q.device)
     tile = tiling(call, width, family)
     # The kernel takes row maxima before scaling, which is right only for a scale that is not negative.

@@ -112,7 +112,9 @@ def _fast_loop(q, k_rows, v_rows, index, steps, row_scales, k_scales, FIXED_SHIF
         states += ((tl.zeros(q[i].shape, tl.float32), total_p, shift),)
 
     for step in range(steps):
-        # Fetched a step ahead, so that neither the loads of K and V nor the softmax wait for them.
+        if k_scales is None:
+            n = _first_key(index, step, BLOCK_N)
+        # A scale is fetched a step ahead, or the softmax would wait for it.
         following = _first_key(index, tl.minimum(step + 1, steps - 1), BLOCK_N)
         following_scale = _key_scale(k_scales, following)
         k = k_rows.load([n, 0])

@@ -33,6 +33,7 @@ def record(device):
     with (
         mock.patch.object(replay, "_store", replay.Store()),
         mock.patch.object(replay, "_stream_for", replay._stream_for if real else lambda _: "stream"),
+        mock.patch.object(replay, "_can_record", wraps=replay._can_record if real else lambda _: True),
         mock.patch.object(replay, "_record", wraps=replay._record if real else stand_in) as record,
         mock.patch.object(threading, "enumerate", return_value=[threading.main_thread()]),
     ):
@@ -79,6 +80,20 @@ def test_nothing_is_recorded_beside_another_thread(record, device):
     for _ in range(3):
         check(3, device)
     assert record.call_count == 0
+
+
+@pytest.mark.parametrize(("allocator", "counted"), [("native", 0), ("pluggable", 512)])
+def test_nothing_is_recorded_without_the_caching_allocator(allocator, counted):
+    with (
+        mock.patch.object(replay, "_store", replay.Store()),
+        mock.patch.object(replay, "_stream_for", return_value=mock.Mock()),
+        mock.patch.object(replay, "_record") as record,
+        mock.patch.object(threading, "enumerate", return_value=[]),
+        mock.patch.multiple(torch.cuda, get_allocator_backend=lambda: allocator, memory_allocated=lambda _: counted),
+    ):
+        for _ in range(3):
+            check(3, "cpu")
+    assert not record.called
 
 
 @pytest.mark.parametrize(("text", "masked"), [(0, False), (70, False), (0, True)])

@@ -70,7 +70,8 @@ def test_a_larger_budget_skips_more(device, dtype):
         out, exact, outcome = within(Budget(tolerance, GRID), *video(device, dtype=dtype))
         assert outcome.error == pytest.approx(errors(out, exact).item(), rel=0.3, abs=0.005)
         densities.append(outcome.density)
-    assert densities == sorted(densities, reverse=True)
+    # A failed audit adds blocks, as at 0.05 in int8, so budgets that are close need not be in order.
+    assert densities[0] > densities[2] > densities[3]
     assert densities[-1] < 0.6
 
 
@@ -151,7 +152,16 @@ def rosy_forecast(factor):
 
 def test_the_audit_catches_a_forecast_that_is_wrong(device):
     with rosy_forecast(1e-4):
-        assert "failed its error check" in within(Budget(0.03, GRID), *video(device))[2].reason
+        outcome = within(Budget(0.03, GRID), *video(device))[2]
+    assert (outcome.density, outcome.reason) == (pytest.approx(1), None)
+
+
+def test_an_error_that_more_blocks_cannot_mend_makes_the_call_exact(device):
+    q, k, v = video(device, dtype=torch.float16)
+    # With scores this large, packing to bf16 changes which key wins, and no forecast looks at that.
+    q, k = q.float().mul(30).half(), (k.float() * 1.001).half()
+    with rosy_forecast(1e-4), mock.patch.dict(control.BRIEF_FLOPS, clear=True):
+        assert "failed its error check" in within(Budget(0.008, GRID), q, k, v)[2].reason
 
 
 def test_a_failed_audit_adds_blocks_and_repeats_none(device):
@@ -184,6 +194,9 @@ def test_calls_that_cannot_gain_are_exact(device):
     name = kernel(q)
     exact = sdp(q, k, v, backend=name)
     assert torch.equal(sdp(q, k, v, tolerance=0.001, backend=name), exact)
+    with mock.patch.dict(control.BRIEF_FLOPS, {device.type: math.inf}), mock.patch.object(control, "forecast") as plans:
+        assert torch.equal(sdp(q, k, v, tolerance=0.019, backend=name), exact)
+    assert not plans.called
     assert torch.equal(sdp(q, k, v, tolerance=0.1, return_lse=True, backend=name)[0], exact)
     assert torch.equal(sdp(q[:, :128], k, v, tolerance=0.1, backend=name), exact[:, :128])
     assert torch.equal(sdp(q.requires_grad_(), k, v, tolerance=0.1, backend=name), exact)
@@ -220,7 +233,7 @@ def test_starting_before_the_plan_is_read_changes_nothing(device, int8_error, sk
     site, outs = Listener(Budget(0.3)), []
     for limit in (0, math.inf):
         with (
-            mock.patch.dict(control.WAGER_FLOPS, {device.type: limit}),
+            mock.patch.dict(control.BRIEF_FLOPS, {device.type: limit}),
             mock.patch.object(replay, "LARGEST_INPUTS", 0),
             mock.patch.object(control, "forecast", steered),
             mock.patch.object(backend, "run", wraps=backend.run) as run,

@@ -26,9 +26,10 @@ MIN_INT8_TOLERANCE = 0.01
 MIN_TOKENS = 4096
 # Below this much work in a sample, the launches for planning cost more than they can save.
 MIN_FLOPS = {"cpu": 0, "xpu": 5e11, "cuda": 5e12}
-# Below this much, the GPU would stand idle for a good part of the call while the host reads the plan and catches up.
-# So the host issues the usual attempt first, and reads the plan afterwards.
-WAGER_FLOPS = {"cuda": 3e13}
+# Below this much, a call is brief. It gains only from a tolerance of at least the second number. And the GPU would
+# stand idle for a good part of it while the host read the plan, so the host issues the usual attempt first.
+BRIEF_FLOPS = {"cuda": 3e13}
+MIN_BRIEF_TOLERANCE = 0.02
 # A plan aims this far inside the budget, so that its audit, margin included, nearly always passes.
 AIM = 0.93
 # A rare key spoils a whole row, and no audit sees it. A budget that is worth N spoiled rows is uncertain by
@@ -85,6 +86,8 @@ def declined(call: Call, budget: Budget) -> str | None:
         return f"a tolerance below {MIN_TOLERANCE} runs exact"
     if min(queries, keys) < MIN_TOKENS or _flops(call) < MIN_FLOPS.get(call.q.device.type, 0):
         return "too small to gain from a tolerance"
+    if budget.tolerance < MIN_BRIEF_TOLERANCE and _is_brief(call):
+        return f"too small to gain from a tolerance below {MIN_BRIEF_TOLERANCE}"
     if call.need_lse:
         return "calls that return the log-sum-exp run exact"
     if _has_text(call, budget) and (call.causal or queries != keys):
@@ -109,6 +112,10 @@ def attend_within(name: str, call: Call, budget: Budget) -> tuple[Result, Outcom
 def _flops(call: Call) -> int:
     """Of one sample."""
     return 4 * call.q.shape[1:].numel() * call.k.shape[1]
+
+
+def _is_brief(call: Call) -> bool:
+    return _flops(call) < BRIEF_FLOPS.get(call.q.device.type, 0)
 
 
 def _aim(call: Call, tolerance: float) -> float:
@@ -150,8 +157,8 @@ def _pack(
     aim: float, reused: Staged | None, backend: Backend, call: Call, text: Result | None, grid: Grid | None, int8: bool
 ) -> Staged:
     packing = pack_call(call, grid, int8, reused and reused.packing)
-    wagers = int8 and _flops(call) < WAGER_FLOPS.get(call.q.device.type, 0)
-    return Staged(backend, packing, text, packing.centre.new_full((), aim), wagers)
+    on_device = (reused.aim if reused else packing.centre.new_empty(())).fill_(aim)
+    return Staged(backend, packing, text, on_device, int8 and _is_brief(call))
 
 
 def _prepare(staged: Staged) -> Prepared:
@@ -193,7 +200,7 @@ def _carry_out(backend: Backend, call: Call, text: Result | None, prepared: Prep
             break
         plan = tighter(expected, outline.error * _aim(call, tolerance) / latest.audit.bound, chosen.plan, outline.int8)
         earlier, outline = outline, plan.outline()
-        if outline.time == math.inf or outline.density <= earlier.density:
+        if outline.density <= earlier.density:
             break
         chosen = select_blocks(packing, found, plan, chosen)
         latest = attempt(chosen, outline.int8, latest.kept)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightx2v_xpu.attention.approx.order import SMALLEST_BOX, compact_order
 from lightx2v_xpu.attention.site import Grid
-from lightx2v_xpu.backends.contract import KEY_BLOCK, QUERY_BLOCK, Call, Scales, count_blocks, unexpanded
+from lightx2v_xpu.backends.contract import KEY_BLOCK, QUERY_BLOCK, Call, Scales, count_blocks, power_of_two, unexpanded
 
 INT8_MAX = 127
 MOMENT_KEYS = 512
@@ -102,8 +102,8 @@ def pack_call(call: Call, grid: Grid | None, int8: bool, reused: Packing | None 
     # Softmax ignores any vector taken from all keys alike, so a sample's mean serves as well as the true one.
     variance, centre = torch.var_mean(k[:: count_blocks(len(k), MOMENT_KEYS) | 1].float(), dim=0)
     pack(packed_k, k, key_order, centre, None)
-    # Weighted so, a query's energy is the variance of its scores.
-    pack(packed_q, q, order, None, variance * call.scale**2)
+    # Weighted so, a query's energy is the variance of its products with the keys.
+    pack(packed_q, q, order, None, variance)
     if mask is not None and mask.dtype == torch.float16:
         mask = unexpanded(mask).float().expand(mask.shape)
     return Packing(packed_q, packed_k, packed_v, centre, grid, len(q), len(k), call.scale, mask, call.causal)
@@ -138,14 +138,12 @@ def fill(packed: Packed, x: Tensor, order: Tensor, centre: Tensor | None, weight
 
 
 def fill_fused(packed: Packed, x: Tensor, order: Tensor, centre: Tensor | None, weights: Tensor | None) -> None:
-    import triton
-
     from lightx2v_xpu.attention.approx.fused import pack_block
 
     heads, length, dim = packed.rows.shape
     with torch.accelerator.device_index(x.device.index):
         pack_block[(length // KEY_BLOCK * heads,)](
             x, order, centre, weights, *packed, x.stride(), len(order), length, heads,
-            D=dim, BLOCK_D=triton.next_power_of_2(dim), ROWS=KEY_BLOCK, BOX=SMALLEST_BOX, INT8_MAX=INT8_MAX,
+            D=dim, BLOCK_D=power_of_two(dim), ROWS=KEY_BLOCK, BOX=SMALLEST_BOX, INT8_MAX=INT8_MAX,
             SCALE_EACH_ROW=packed.scales is not None and packed.scales.shape[1] == length,
         )  # fmt: skip

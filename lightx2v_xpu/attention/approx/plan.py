@@ -10,8 +10,9 @@ from torch import Tensor
 from lightx2v_xpu.attention.approx.forecast import Forecast
 from lightx2v_xpu.attention.approx.replay import constant
 
-# The time of a block with int8 scores, relative to 16-bit.
+# The time of a listed block, relative to exact attention, whose tiles on NVIDIA are taller.
 INT8_TIME = 0.8
+PLAIN_TIME = {"cuda": 1.13}
 # The squared error of rounding the packed tensors and the output to bf16.
 ROUNDING = 0.004**2
 PRICES = 160
@@ -66,14 +67,15 @@ def cheapest(forecast: Forecast, error: Tensor | float, precisions: tuple[bool, 
 
     density, expected = 1 - _at(forecast.skipped, levels).sum(1), floor + _at(forecast.error, levels).sum(1)
     possible = (budget > 0) & (forecast.error.sum() < math.inf)
-    time = (density * (1 - (1 - INT8_TIME) * int8)).where(possible, math.inf)
+    plain_time = PLAIN_TIME.get(int8.device.type, 1)
+    time = (density * (plain_time + (INT8_TIME - plain_time) * int8)).where(possible, math.inf)
     best = time.argmin(0, keepdim=True)
     levels, figures = levels[best], torch.stack((int8, density, expected.sqrt(), time), dim=1)[best]
     return Plan(levels[0], _at(forecast.threshold, levels)[0], _at(forecast.gain, levels)[0], figures[0])
 
 
 def tighter(forecast: Forecast, error: float, plan: Plan, int8: bool) -> Plan:
-    """A plan for a lower `error` that keeps every block of `plan`."""
+    """A plan for a lower `error` that keeps every block of `plan`. If there is none, it keeps all blocks."""
     levels = torch.arange(forecast.error.shape[1], device=plan.levels.device).minimum(plan.levels[:, None])
     threshold, gain, skipped, errors = (table.gather(1, levels) for table in forecast[:4])
     return cheapest(Forecast(threshold, gain, skipped, errors, forecast.int8_error), error, (int8,))

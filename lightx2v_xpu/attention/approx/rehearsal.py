@@ -15,7 +15,7 @@ from lightx2v_xpu.attention.approx.packing import Packing, fuses
 from lightx2v_xpu.attention.approx.probe import mask_rows
 from lightx2v_xpu.attention.approx.replay import constant
 from lightx2v_xpu.attention.approx.survey import estimating_dtype, head_chunks
-from lightx2v_xpu.backends.contract import KEY_BLOCK, count_blocks
+from lightx2v_xpu.backends.contract import KEY_BLOCK, count_blocks, power_of_two
 
 COLUMNS = 16
 FUSED_ROWS, FUSED_BLOCKS = 64, 8
@@ -95,8 +95,6 @@ def fill_blocks(sums: BlockSums, packing: Packing, rows: Tensor, directions: Ten
 
 
 def fill_blocks_fused(sums: BlockSums, packing: Packing, rows: Tensor, directions: Tensor, lse: Tensor) -> None:
-    import triton
-
     from lightx2v_xpu.attention.approx.fused import sum_blocks
 
     q, k, v = packing.q.rows, packing.k.rows, packing.v.rows
@@ -104,7 +102,7 @@ def fill_blocks_fused(sums: BlockSums, packing: Packing, rows: Tensor, direction
     with torch.accelerator.device_index(k.device.index):
         sum_blocks[count_blocks(len(rows), FUSED_ROWS), count_blocks(sums.means.shape[1], FUSED_BLOCKS), heads](
             q, k, v, rows, directions, lse, *sums, *lse.stride(), len(rows), q.shape[1], length, packing.keys,
-            packing.scale, D=dim, BLOCK_D=max(triton.next_power_of_2(dim), 16), ROWS=FUSED_ROWS, KEYS=KEY_BLOCK,
+            packing.scale, D=dim, BLOCK_D=max(power_of_two(dim), 16), ROWS=FUSED_ROWS, KEYS=KEY_BLOCK,
             BLOCKS=FUSED_BLOCKS, COLUMNS=COLUMNS, num_warps=FUSED_WARPS, num_stages=2,
         )  # fmt: skip
 
@@ -122,15 +120,13 @@ def fill_levels(
 
 
 def fill_levels_fused(found: LevelSums, sums: BlockSums, masses: Tensor, importance: Tensor, threshold: Tensor) -> None:
-    import triton
-
     from lightx2v_xpu.attention.approx.fused import sum_levels
 
     (heads, rows, count), levels = masses.shape, threshold.shape[1]
     with torch.accelerator.device_index(masses.device.index):
         sum_levels[rows, heads](
             *sums, masses.contiguous(), importance.contiguous(), threshold.contiguous(), *found, count,
-            LEVELS=levels, BLOCK_L=max(triton.next_power_of_2(levels + 1), 16), BLOCKS=128, COLUMNS=COLUMNS,
+            LEVELS=levels, BLOCK_L=max(power_of_two(levels + 1), 16), BLOCKS=128, COLUMNS=COLUMNS,
         )  # fmt: skip
 
 

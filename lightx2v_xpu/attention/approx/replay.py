@@ -113,7 +113,7 @@ def replayed(stage: Callable[..., U], function: Callable[[U], T], *arguments: An
         for target, source in zip(_leaves(graph.staged), _leaves(staged), strict=True):
             if isinstance(target, Tensor) and target is not source:
                 target.copy_(source)
-    elif _store.due():
+    elif _store.due() and _can_record(stream):
         graph = _record(function, staged)
     else:
         yield function(staged)
@@ -129,13 +129,18 @@ def _leaves(x: Any) -> list[Any]:
     return [leaf for item in x for leaf in _leaves(item)] if isinstance(x, tuple) else [x]
 
 
-def _stream_for(inputs: list[Tensor]) -> Hashable | None:
+def _stream_for(inputs: list[Tensor]) -> torch.cuda.Stream | None:
     """The stream that a graph of these inputs would run on, or None if they are not worth one."""
     device = inputs[0].device
     if device.type != "cuda" or torch.version.hip:
         return None
     small = sum(x.nbytes for x in inputs) <= LARGEST_INPUTS * torch.cuda.get_device_properties(device).total_memory
     return torch.cuda.current_stream(device) if small else None
+
+
+def _can_record(stream: torch.cuda.Stream) -> bool:
+    """A graph needs torch's caching allocator, which a user may replace, or switch off so that it counts nothing."""
+    return torch.cuda.get_allocator_backend() == "native" and torch.cuda.memory_allocated(stream.device) > 0
 
 
 def _record(function: Callable[[Any], Any], staged: Any) -> Graph:

@@ -67,10 +67,9 @@ def survey(packing: Packing) -> Survey:
 
     keys, values = (x.block_means(KEY_BLOCK)[:, :count] for x in (k, v))
     variance = _variance(values, key_energy[1].mean(-1), blocks.whole.any(1) & ~loud_keys[:, 0])
-    spread = log_mean_exp((q.energy * _share_within_blocks(k, keys)).sqrt_(), packing.keys)
-    return Survey(
-        blocks, importance, q.block_means(QUERY_BLOCK) * packing.scale, keys, values, q.energy.mean(1), variance, spread
-    )
+    spread = log_mean_exp((q.energy * (packing.scale**2 * _share_within_blocks(k, keys))).sqrt_(), packing.keys)
+    queries, score_variance = q.block_means(QUERY_BLOCK) * packing.scale, q.energy.mean(1) * packing.scale**2
+    return Survey(blocks, importance, queries, keys, values, score_variance, variance, spread)
 
 
 def _pooled_attention(packing: Packing, visited: Tensor) -> Tensor:

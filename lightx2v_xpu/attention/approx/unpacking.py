@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lightx2v_xpu.attention.approx.packing import fuses
 from lightx2v_xpu.attention.approx.parts import lse_of, merge, share
-from lightx2v_xpu.backends.contract import QUERY_BLOCK, Result, count_blocks
+from lightx2v_xpu.backends.contract import QUERY_BLOCK, Result, count_blocks, power_of_two
 
 FUSED_ROWS = 32
 
@@ -43,13 +43,11 @@ def fill(unpacked: Unpacked, kept: Result, values: Tensor, log_mass: Tensor, ord
 
 
 def fill_fused(unpacked: Unpacked, kept: Result, values: Tensor, log_mass: Tensor, order: Tensor) -> None:
-    import triton
-
     from lightx2v_xpu.attention.approx.fused import unpack_rows
 
     _, tokens, heads, dim = kept.out.shape
     with torch.accelerator.device_index(values.device.index):
         unpack_rows[(count_blocks(tokens, FUSED_ROWS) * heads,)](
             *kept, values, log_mass, order, *unpacked, tokens, log_mass.shape[1], heads,
-            D=dim, BLOCK_D=triton.next_power_of_2(dim), ROWS=FUSED_ROWS, QUERY_BLOCK=QUERY_BLOCK,
+            D=dim, BLOCK_D=power_of_two(dim), ROWS=FUSED_ROWS, QUERY_BLOCK=QUERY_BLOCK,
         )  # fmt: skip
