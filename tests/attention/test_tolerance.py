@@ -160,7 +160,7 @@ def test_an_error_that_more_blocks_cannot_mend_makes_the_call_exact(device):
     q, k, v = video(device, dtype=torch.float16)
     # With scores this large, packing to bf16 changes which key wins, and no forecast looks at that.
     q, k = q.float().mul(30).half(), (k.float() * 1.001).half()
-    with rosy_forecast(1e-4), mock.patch.dict(control.BRIEF_FLOPS, clear=True):
+    with mock.patch.object(control, "WORTH_TRYING", 2), mock.patch.dict(control.BRIEF_FLOPS, clear=True):
         assert "failed its error check" in within(Budget(0.008, GRID), q, k, v)[2].reason
 
 
@@ -247,21 +247,38 @@ def test_starting_before_the_plan_is_read_changes_nothing(device, int8_error, sk
     assert lists[0].counts.any() == (precision == "int8")
 
 
-@pytest.mark.parametrize("scale_rows", [0, 1, 64])
-def test_the_fused_pass_packs_what_pytorch_does(device, scale_rows):
+@pytest.mark.parametrize(("scale_rows", "dim"), [(0, 72), (1, 72), (64, 72), (1, 128), (64, 256)])
+def test_the_fused_pass_packs_what_pytorch_does(device, scale_rows, dim):
     pytest.importorskip("triton")
-    x = torch.randn(150, 2, 3, 72, device=device).half()[:, :, 1]
+    x = torch.randn(150, 2, 3, dim, device=device).half()[:, :, 1]
     order = torch.randperm(150, device=device)
-    centre, weights = torch.rand(2, 2, 72, device=device)
+    centre, weights = torch.rand(2, 2, dim, device=device)
+    # fp16, because Triton's interpreter gets bf16 wrong.
     plain = packing.blank(x, scale_rows)
-    # fp16 rows, because Triton's interpreter gets bf16 wrong.
     plain = plain._replace(rows=plain.rows.half())
     fused = packing.Packed(*(None if part is None else torch.zeros_like(part) for part in plain))
-    packing.fill(plain, x, order, centre, weights)
-    packing.fill_fused(fused, x, order, centre, weights)
-    torch.testing.assert_close(fused._replace(int8=None), plain._replace(int8=None))
+    with mock.patch.object(packing, "rotation", return_value=packing.rotation(dim, device).half()):
+        packing.fill(plain, x, order, centre, weights)
+        packing.fill_fused(fused, x, order, centre, weights)
+    torch.testing.assert_close(fused[:3], plain[:3])
     if scale_rows:
-        assert (fused.int8 - plain.int8).abs().float().mean() < 0.001
+        # PyTorch rotates in 16 bits, and so now and then rounds the other way.
+        torch.testing.assert_close(fused.scales, plain.scales, rtol=2e-3, atol=0)
+        assert (fused.int8 - plain.int8).abs().max() <= 1
+        assert (fused.int8 != plain.int8).float().mean() < 0.03
+
+
+@pytest.mark.parametrize("dim", [64, 72, 112])
+def test_int8_scores_survive_a_large_channel(device, dim):
+    q, k = torch.randn(2, 1, 256, 1, dim, device=device).bfloat16()
+    k[..., 5] *= 30
+    packed = packing.pack_call(Call(q, k, k, 1.0), None, int8=True)
+    rounded_q, rounded_k = (
+        x.int8[0] * x.scales[0].repeat_interleave(256 // x.scales.shape[1])[:, None] for x in packed[:2]
+    )
+    exact = packed.q.rows[0].float() @ packed.k.rows[0].float().T
+    # Unrotated, one step of int8 would be most of an ordinary channel's size, and the error over 0.04.
+    assert errors((rounded_q @ rounded_k.T)[None], exact[None]) < 0.03
 
 
 def fusing(fuses):

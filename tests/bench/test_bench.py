@@ -104,7 +104,8 @@ def test_rivals_take_turns_and_short_calls_come_in_bursts():
     with mock.patch.object(timing, "time", Clock):
         samples = timing.race(rivals, CPU, budget=2, rounds=1)
         short = timing.race({"c": Rival(partial(work, "c", 3e-4))}, CPU, budget=0, rounds=2)
-    assert "".join(order) == "abbaab" + "c" * (1 + 2 * 7)
+        timing.race({"d": Rival(partial(work, "d", 1.9e-3)), "e": Rival(partial(work, "e", 2.1e-3))}, CPU, 0, 1)
+    assert "".join(order) == "abbaab" + "c" * (1 + 2 * 7) + "de" + "ddee"
     assert samples == {"a": pytest.approx([0.5] * 3), "b": pytest.approx([0.25] * 3)}
     assert short == {"c": pytest.approx([3e-4] * 2)}
 

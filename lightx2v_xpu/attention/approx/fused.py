@@ -7,11 +7,24 @@ import triton.language as tl
 ROUNDER = tl.constexpr(12582912.0)
 
 
+@triton.jit
+def _hadamard(x, MIXED: tl.constexpr):
+    """Of each MIXED channels. A round turns every pair (a, b) into (a + b, a - b), the pairs twice as far apart."""
+    ROWS: tl.constexpr = x.shape[0]
+    WIDTH: tl.constexpr = x.shape[1]
+    twice_second = 2.0 * tl.arange(0, 2)[None, None, :, None]
+    for i in tl.static_range(8):
+        if 2**i < MIXED:
+            pairs = tl.reshape(x, ROWS, WIDTH // 2 ** (i + 1), 2, 2**i)
+            x = tl.reshape(tl.sum(pairs, 2, keep_dims=True) - twice_second * pairs, ROWS, WIDTH)
+    return x
+
+
 @triton.jit(do_not_specialize=["tokens", "heads"])
 def pack_block(
-    X, Order, Centre, Weights, Rows, Means, Energy, Int8, Scales, strides, tokens, length, heads,
+    X, Order, Centre, Weights, Signs, Rows, Means, Energy, Int8, Scales, strides, tokens, length, heads,
     D: tl.constexpr, BLOCK_D: tl.constexpr, ROWS: tl.constexpr, BOX: tl.constexpr, INT8_MAX: tl.constexpr,
-    SCALE_EACH_ROW: tl.constexpr,
+    MIXED: tl.constexpr, SCALE_EACH_ROW: tl.constexpr,
 ):  # fmt: skip
     h = (tl.program_id(0) % heads).to(tl.int64)
     m = tl.program_id(0) // heads * ROWS
@@ -41,13 +54,14 @@ def pack_block(
     tl.store(Energy + rows, tl.sum(squares, 1))
 
     if Int8 is not None:
+        x = _hadamard(x * tl.load(Signs + tl.broadcast_to(d, ROWS, BLOCK_D), real, 0), MIXED)
         scale = tl.maximum(tl.max(tl.abs(x), 1), 1e-30) / INT8_MAX
         if SCALE_EACH_ROW:
-            tl.store(Scales + rows, scale)
+            tl.store(Scales + rows, scale * MIXED**-0.5)
             x *= (1 / scale)[:, None]
         else:
             shared = tl.max(scale)
-            tl.store(Scales + first // ROWS, shared)
+            tl.store(Scales + first // ROWS, shared * MIXED**-0.5)
             x *= 1 / shared
         tl.store(Int8 + rows[:, None] * D + d, (x + ROUNDER).to(tl.int32, bitcast=True).to(tl.int8), real)
 

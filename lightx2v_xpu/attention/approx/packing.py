@@ -1,12 +1,15 @@
 """One pass over each of Q, K and V: reorder, centre, quantise, and take the statistics that selection needs."""
 
+import functools
 from importlib.util import find_spec
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lightx2v_xpu.attention.approx.order import SMALLEST_BOX, compact_order
+from lightx2v_xpu.attention.approx.replay import constant
 from lightx2v_xpu.attention.site import Grid
 from lightx2v_xpu.backends.contract import KEY_BLOCK, QUERY_BLOCK, Call, Scales, count_blocks, power_of_two, unexpanded
 
@@ -25,7 +28,7 @@ class Packed(NamedTuple):
     energy: Tensor
     """[H, L], fp32: each row's weighted sum of squares."""
     int8: Tensor | None
-    """[H, L, D]"""
+    """[H, L, D], after `rotation`, which changes no product of Q and K."""
     scales: Tensor | None
     """[H, L / rows that share a scale]"""
 
@@ -122,6 +125,28 @@ def blank(x: Tensor, scale_rows: int) -> Packed:
     )
 
 
+@constant
+def rotation(dim: int, device: torch.device) -> Tensor:
+    """[D, D]: random signs, then a Hadamard transform of each group of channels, with entries of 1 and -1.
+
+    It spreads a large channel over the rest, which would otherwise share a few of int8's steps.
+    """
+    mixed = _mixed_channels(dim)
+    hadamard = functools.reduce(np.kron, [np.array([[1, 1], [1, -1]])] * (mixed.bit_length() - 1))
+    groups = torch.from_numpy(np.kron(np.eye(dim // mixed, dtype=np.int8), hadamard)).to(device)
+    return (_signs(dim, device)[:, None] * groups).bfloat16()
+
+
+@constant
+def _signs(dim: int, device: torch.device) -> Tensor:
+    return torch.from_numpy(np.random.default_rng(0).choice([-1, 1], dim)).to(device, torch.float32)
+
+
+def _mixed_channels(dim: int) -> int:
+    """The largest power of two that divides `dim`."""
+    return dim & -dim
+
+
 def fill(packed: Packed, x: Tensor, order: Tensor, centre: Tensor | None, weights: Tensor | None) -> None:
     """A head at a time, so that the intermediate values stay in cache."""
     order = torch.cat((order, order[-1].expand(packed.rows.shape[1] - len(order))))
@@ -132,9 +157,10 @@ def fill(packed: Packed, x: Tensor, order: Tensor, centre: Tensor | None, weight
         torch.mean(rows.unflatten(0, (-1, SMALLEST_BOX)), 1, out=packed.means[h])
         packed.energy[h] = rows.norm(dim=1).square_() if weights is None else rows.square() @ weights[h]
         if packed.int8 is not None and packed.scales is not None:
-            groups = rows.view(packed.scales.shape[1], -1)
-            packed.scales[h] = groups.abs().amax(1).clamp(min=1e-30) / INT8_MAX
-            packed.int8[h] = groups.div_(packed.scales[h, :, None]).round_().view_as(rows)
+            groups = (packed.rows[h] @ rotation(x.shape[2], x.device)).float().view(packed.scales.shape[1], -1)
+            steps = groups.abs().amax(1).clamp(min=1e-30) / INT8_MAX
+            packed.int8[h] = groups.div_(steps[:, None]).round_().view_as(rows)
+            packed.scales[h] = steps * _mixed_channels(x.shape[2]) ** -0.5
 
 
 def fill_fused(packed: Packed, x: Tensor, order: Tensor, centre: Tensor | None, weights: Tensor | None) -> None:
@@ -143,7 +169,7 @@ def fill_fused(packed: Packed, x: Tensor, order: Tensor, centre: Tensor | None, 
     heads, length, dim = packed.rows.shape
     with torch.accelerator.device_index(x.device.index):
         pack_block[(length // KEY_BLOCK * heads,)](
-            x, order, centre, weights, *packed, x.stride(), len(order), length, heads,
+            x, order, centre, weights, _signs(dim, x.device), *packed, x.stride(), len(order), length, heads,
             D=dim, BLOCK_D=power_of_two(dim), ROWS=KEY_BLOCK, BOX=SMALLEST_BOX, INT8_MAX=INT8_MAX,
-            SCALE_EACH_ROW=packed.scales is not None and packed.scales.shape[1] == length,
+            MIXED=_mixed_channels(dim), SCALE_EACH_ROW=packed.scales is not None and packed.scales.shape[1] == length,
         )  # fmt: skip

@@ -39,16 +39,16 @@ def race(rivals: Mapping[str, Rival], device: torch.device, budget: float, round
     """Samples of each warm rival's time: at least `rounds`, and more until `budget` seconds have passed."""
     deadline = time.perf_counter() + budget
     samples: dict[str, list[float]] = {name: [] for name in rivals}
-    bursts = dict.fromkeys(rivals, 1)
+    first = {name: seconds(rival, device) for name, rival in rivals.items()}
+    fastest = min(first.values())
+    # The host's start counts for less in a longer burst, so close rivals get bursts of one length.
+    bursts = {name: math.ceil(SHORTEST_SAMPLE / (fastest if t < 2 * fastest else t)) for name, t in first.items()}
     order = list(rivals)
     for turn in range(max(rounds, MOST_ROUNDS)):
         if turn >= rounds and time.perf_counter() > deadline:
             break
         for name in order:
-            taken = seconds(rivals[name], device, bursts[name])
-            if not samples[name] and taken < SHORTEST_SAMPLE:
-                bursts[name] = math.ceil(SHORTEST_SAMPLE / taken)
-                taken = seconds(rivals[name], device, bursts[name])
-            samples[name].append(taken)
+            timed_already = turn == 0 and bursts[name] == 1
+            samples[name].append(first[name] if timed_already else seconds(rivals[name], device, bursts[name]))
         order.append(order.pop(0))
     return samples
