@@ -75,7 +75,8 @@ def main() -> int:
     parser.add_argument("--backend")
     args = parser.parse_args()
     device = pick_device(args.device)
-    control.MIN_FLOPS.clear()  # approximate even the calls that are too small to gain
+    for limits in (control.MIN_FLOPS, control.MIN_TOKENS_BY_KERNEL):
+        limits.clear()  # approximate even the calls that are too small to gain
 
     used = defaultdict(list)
     for source in args.sources:

@@ -16,10 +16,9 @@ def serve(call: Call, budget: Budget, backend: str | None) -> tuple[Result, Outc
         return no_keys(call), Outcome(backend or "torch", "an empty call")
     declined = None
     if budget.tolerance and not reason and not (declined := control.declined(call, budget)):
-        name = backend or choice.block_list_backend(call)
-        if name is not None and name != "torch":
+        name = backend or choice.block_list_backend(call) or "torch"
+        if not (declined := control.declined_on(name, call)):
             return control.attend_within(name, call, budget)
-        declined = "PyTorch's attention is always exact"
     if backend is None:
         backend, reason = ("torch", reason) if reason else choice.choose(call, exact.run)
     return exact.run(backend, call), Outcome(backend, reason or declined)

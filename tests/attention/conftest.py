@@ -17,6 +17,7 @@ def small_calls_gain():
     with (
         mock.patch.object(control, "MIN_TOKENS", 256),
         mock.patch.dict(control.MIN_FLOPS, clear=True),
+        mock.patch.dict(control.MIN_TOKENS_BY_KERNEL, clear=True),
         mock.patch.object(replay, "_store", replay.Store()),
     ):
         yield

@@ -81,6 +81,25 @@ def test_hard_inputs(device, kind, tolerance):
     within(Budget(tolerance, GRID), *HARD_INPUTS[kind](*video(device), torch.Generator(device).manual_seed(0)))
 
 
+def test_sinks_are_kept_where_they_matter(device):
+    q, k, v = video(device)
+    sinks = torch.tensor([100, 1700], device=device)
+    q[..., 0], k[..., 0] = 16, 0
+    k[:, sinks, :, 0] = 6
+    with mock.patch.object(control, "complete", wraps=control.complete) as complete:
+        assert within(Budget(0.1, GRID), q, k, v)[2].density < 0.7
+    packed, chosen = complete.call_args_list[0].args[:2]
+    assert chosen.skip[:, :, packed.order.argsort()[sinks] // 64].float().mean() < 0.1
+
+
+def test_a_kernel_too_fast_to_gain_runs_exact(device):
+    inputs = video(device)
+    variant = backends.get(kernel(inputs[0])).describe(inputs[0].device)
+    with mock.patch.dict(control.MIN_TOKENS_BY_KERNEL, {(variant, torch.bfloat16): TOKENS + 1}):
+        assert "too small" in within(Budget(0.1, GRID), *inputs)[2].reason
+        assert within(Budget(0.1, GRID), *video(device, dtype=torch.float16))[2].reason is None
+
+
 def test_the_gpu_way_of_planning(device):
     with (
         mock.patch.dict(probe.BUSY_TILES, cpu=24),
@@ -159,9 +178,9 @@ def test_the_audit_catches_a_forecast_that_is_wrong(device):
 def test_an_error_that_more_blocks_cannot_mend_makes_the_call_exact(device):
     q, k, v = video(device, dtype=torch.float16)
     # With scores this large, packing to bf16 changes which key wins, and no forecast looks at that.
-    q, k = q.float().mul(30).half(), (k.float() * 1.001).half()
-    with mock.patch.object(control, "WORTH_TRYING", 2), mock.patch.dict(control.BRIEF_FLOPS, clear=True):
-        assert "failed its error check" in within(Budget(0.008, GRID), q, k, v)[2].reason
+    q, k = q.float().mul(100).half(), (k.float() * 1.001).half()
+    with mock.patch.object(control, "WORTH_TRYING", 2):
+        assert "failed its error check" in within(Budget(0.02, GRID), q, k, v)[2].reason
 
 
 def test_a_failed_audit_adds_blocks_and_repeats_none(device):

@@ -67,6 +67,7 @@ def test_text_stays_exact_around_a_video_of_unknown_shape(budgets):
 def test_a_joint_sequence_spends_its_budget_on_the_video_alone(family, monkeypatch):
     """The layer's own processor, given tokens that attend to their neighbours in the video."""
     monkeypatch.setattr(control, "MIN_TOKENS", 256)
+    monkeypatch.setattr(control, "MIN_TOKENS_BY_KERNEL", {})
     grid, tiny = (4, 16, 32), build(family)
     attention = next(module for name, module in attention_modules(tiny.model).items() if name.startswith("transformer"))
     for suffix in ("weight", "bias"):

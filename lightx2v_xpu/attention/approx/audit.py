@@ -39,10 +39,10 @@ class Audit(NamedTuple):
 def audit(backend: Backend, call: Call, text: Result | None, found: Survey, estimate: Estimate, limit: float) -> Audit:
     """The relative error of `estimate`, the attention of `call` merged with `text`. It mends the rows it checks."""
     out, size, guessed, exposure = estimate
-    risks = torch.stack((size, exposure * guessed, exposure))
+    risks = torch.stack((size, size * exposure, exposure, exposure * guessed))
     totals = risks.sum(1)
-    tickets = _tickets(risks[:2], totals[:2])
-    size_of_all, (squares, mass) = totals[0].sum(), totals[1:]
+    tickets = _tickets(risks[:3], totals[:3])
+    size_of_all, (mass, squares) = totals[0].sum(), totals[2:]
     rates = rare_key_error(squares / mass.clamp(min=1e-30), found.score_variance, call.k.shape[1])
     rare = (mass * found.value_variance * rates).sum() / size_of_all
     checked, weighted_total, weighted_variance = 0, 0.0, 0.0
@@ -64,9 +64,9 @@ def audit(backend: Backend, call: Call, text: Result | None, found: Survey, esti
 
 
 def _tickets(risks: Tensor, totals: Tensor) -> Tensor:
-    """Each row's chance [H, L]. Half of it is even, and the rest follows the risks, [2, L, H]."""
+    """Each row's chance [H, L]. A quarter of it is even, and a quarter follows each of the risks, [3, L, H]."""
     shares = (risks / totals[:, None]).nan_to_num_(0, 0, 0).sum(0)
-    return shares.mul_(TICKETS * len(shares) / 2).add_(TICKETS).T.to(torch.int64, memory_format=torch.contiguous_format)
+    return shares.mul_(TICKETS * len(shares)).add_(TICKETS).T.to(torch.int64, memory_format=torch.contiguous_format)
 
 
 def _draw(tickets: Tensor, count: int) -> tuple[Tensor, Tensor]:

@@ -17,13 +17,15 @@ from lightx2v_xpu.attention.approx.parts import lse_of, merge, select, without_i
 from lightx2v_xpu.attention.approx.plan import cheapest, tighter
 from lightx2v_xpu.attention.approx.replay import replayed, together
 from lightx2v_xpu.attention.approx.sparse import Selection, complete, select_blocks
-from lightx2v_xpu.attention.approx.survey import Survey, survey
+from lightx2v_xpu.attention.approx.survey import Survey, favour_sinks, survey
 from lightx2v_xpu.attention.site import Budget, Grid, Outcome
 from lightx2v_xpu.backends.contract import Backend, BlockList, Call, Result
 
 MIN_TOLERANCE = 0.006
 MIN_INT8_TOLERANCE = 0.01
 MIN_TOKENS = 4096
+# Planning takes time in proportion to the tokens, and AMX is so fast that it takes this many to make that up.
+MIN_TOKENS_BY_KERNEL = {("amx", torch.bfloat16): 30_000}
 # Below this much work in a sample, the launches for planning cost more than they can save.
 MIN_FLOPS = {"cpu": 0, "xpu": 5e11, "cuda": 5e12}
 # Below this much, a call is brief. It gains only from a tolerance of at least the second number. And the GPU would
@@ -32,12 +34,13 @@ BRIEF_FLOPS = {"cuda": 3e13}
 MIN_BRIEF_TOLERANCE = 0.02
 # A plan aims this far inside the budget, so that its audit, margin included, nearly always passes.
 AIM = 0.93
-# A rare key spoils a whole row, and no audit sees it. A budget that is worth N spoiled rows is uncertain by
-# 1 / sqrt(N) of itself, and a plan leaves this many times that unspent.
-RARE_MARGIN = 1.5
+# A rare key spoils a whole row, and an audit seldom sees it. Where the budget is worth N spoiled rows, a plan leaves
+# room for the first number times sqrt(N) of them, and the second number besides.
+SPARE_DEVIATIONS, SPARE_ROWS = 1.5, 6
 # The slowest plan worth starting on, relative to exact attention.
 WORTH_TRYING = 0.92
 ATTEMPTS = 3
+TOO_SMALL = "too small to gain from a tolerance"
 
 
 class Sample(NamedTuple):
@@ -85,14 +88,22 @@ def declined(call: Call, budget: Budget) -> str | None:
     if budget.tolerance < MIN_TOLERANCE:
         return f"a tolerance below {MIN_TOLERANCE} runs exact"
     if min(queries, keys) < MIN_TOKENS or _flops(call) < MIN_FLOPS.get(call.q.device.type, 0):
-        return "too small to gain from a tolerance"
+        return TOO_SMALL
     if budget.tolerance < MIN_BRIEF_TOLERANCE and _is_brief(call):
-        return f"too small to gain from a tolerance below {MIN_BRIEF_TOLERANCE}"
+        return f"{TOO_SMALL} below {MIN_BRIEF_TOLERANCE}"
     if call.need_lse:
         return "calls that return the log-sum-exp run exact"
     if _has_text(call, budget) and (call.causal or queries != keys):
         return "text tokens that cannot be set apart keep the call exact"
     return None
+
+
+def declined_on(name: str, call: Call) -> str | None:
+    """Why `call` runs exact when `name` is the kernel that would approximate it, or None."""
+    if name == "torch":
+        return "PyTorch's attention is always exact"
+    least = MIN_TOKENS_BY_KERNEL.get((backends.get(name).describe(call.q.device), call.v.dtype), 0)
+    return TOO_SMALL if min(call.q.shape[1], call.k.shape[1]) < least else None
 
 
 def attend_within(name: str, call: Call, budget: Budget) -> tuple[Result, Outcome]:
@@ -119,8 +130,8 @@ def _is_brief(call: Call) -> bool:
 
 
 def _aim(call: Call, tolerance: float) -> float:
-    spoiled_rows = tolerance**2 * call.q.shape[1] * call.q.shape[2]
-    return AIM * tolerance / math.sqrt(1 + RARE_MARGIN / math.sqrt(spoiled_rows))
+    rows = tolerance**2 * call.q.shape[1] * call.q.shape[2]
+    return AIM * tolerance * math.sqrt(rows / (rows + SPARE_DEVIATIONS * math.sqrt(rows) + SPARE_ROWS))
 
 
 def _has_text(call: Call, budget: Budget) -> bool:
@@ -167,6 +178,7 @@ def _prepare(staged: Staged) -> Prepared:
         text = Result(text.out, lse_of(text) - packing.centre_scores())
     calls = {int8: packing.as_call(int8) for int8 in ((False,) if packing.q.int8 is None else (False, True))}
     measured, found = together(partial(measure, backend, packing, calls), partial(survey, packing))
+    favour_sinks(found, measured.sums.true[..., 0])
     expected = forecast(packing, found, measured, text)
     del measured
     chosen = select_blocks(packing, found, cheapest(expected, aim, tuple(calls)))

@@ -72,6 +72,15 @@ def survey(packing: Packing) -> Survey:
     return Survey(blocks, importance, queries, keys, values, score_variance, variance, spread)
 
 
+def favour_sinks(found: Survey, masses: Tensor) -> None:
+    """Raise the importance of the blocks that all rows attend to, given some rows' true `masses`, [H, R, blocks].
+
+    One such key is lost in its group's mean. A geometric mean finds it, and ignores what only a few rows attend to.
+    """
+    typical = masses.float().log().mean(1, keepdim=True).exp_()
+    found.importance.add_(typical, alpha=QUERY_BLOCK // POOLED_QUERIES)
+
+
 def _pooled_attention(packing: Packing, visited: Tensor) -> Tensor:
     """Attention from small groups of queries to small groups of keys, summed over each block."""
     count, dtype = visited.shape[-1], estimating_dtype(visited)
