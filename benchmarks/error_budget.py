@@ -16,7 +16,7 @@ from torch import Tensor
 
 from benchmarks.attention_share import self_attention_inputs
 from lightx2v_xpu import assets, load_pipeline, sdp
-from lightx2v_xpu.attention.approx import control
+from lightx2v_xpu.attention.approx import limits
 from lightx2v_xpu.attention.site import Grid
 from lightx2v_xpu.bench.hard_inputs import HARD_INPUTS
 from lightx2v_xpu.bench.workload import PROFILES, video_qkv
@@ -75,8 +75,8 @@ def main() -> int:
     parser.add_argument("--backend")
     args = parser.parse_args()
     device = pick_device(args.device)
-    for limits in (control.MIN_FLOPS, control.MIN_TOKENS_BY_KERNEL):
-        limits.clear()  # approximate even the calls that are too small to gain
+    for table in (limits.MIN_FLOPS, limits.MIN_TOKENS_BY_KERNEL):
+        table.clear()  # approximate even the calls that are too small to gain
 
     used = defaultdict(list)
     for source in args.sources:

@@ -72,7 +72,7 @@ class CpuBackend(Backend):
             )
         try:
             self._library = _load(LIBRARY)
-        except OSError as error:
+        except (OSError, AttributeError) as error:  # The second, if it was built from older source.
             return f"the CPU kernel does not load ({error}): reinstall lightx2v-xpu from source"
         usable = [isa for number, isa in enumerate(ISAS) if self._library.lightx2v_supports(number)]
         if best and usable:

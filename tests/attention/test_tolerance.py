@@ -95,7 +95,7 @@ def test_sinks_are_kept_where_they_matter(device):
 def test_a_kernel_too_fast_to_gain_runs_exact(device):
     inputs = video(device)
     variant = backends.get(kernel(inputs[0])).describe(inputs[0].device)
-    with mock.patch.dict(control.MIN_TOKENS_BY_KERNEL, {(variant, torch.bfloat16): TOKENS + 1}):
+    with mock.patch.dict(limits.MIN_TOKENS_BY_KERNEL, {(variant, torch.bfloat16): TOKENS + 1}):
         assert "too small" in within(Budget(0.1, GRID), *inputs)[2].reason
         assert within(Budget(0.1, GRID), *video(device, dtype=torch.float16))[2].reason is None
 
@@ -213,7 +213,7 @@ def test_calls_that_cannot_gain_are_exact(device):
     name = kernel(q)
     exact = sdp(q, k, v, backend=name)
     assert torch.equal(sdp(q, k, v, tolerance=0.001, backend=name), exact)
-    with mock.patch.dict(control.BRIEF_FLOPS, {device.type: math.inf}), mock.patch.object(control, "forecast") as plans:
+    with mock.patch.dict(limits.BRIEF_FLOPS, {device.type: math.inf}), mock.patch.object(control, "forecast") as plans:
         assert torch.equal(sdp(q, k, v, tolerance=0.019, backend=name), exact)
     assert not plans.called
     assert torch.equal(sdp(q, k, v, tolerance=0.1, return_lse=True, backend=name)[0], exact)
@@ -252,7 +252,7 @@ def test_starting_before_the_plan_is_read_changes_nothing(device, int8_error, sk
     site, outs = Listener(Budget(0.3)), []
     for limit in (0, math.inf):
         with (
-            mock.patch.dict(control.BRIEF_FLOPS, {device.type: limit}),
+            mock.patch.dict(limits.BRIEF_FLOPS, {device.type: limit}),
             mock.patch.object(replay, "LARGEST_INPUTS", 0),
             mock.patch.object(control, "forecast", steered),
             mock.patch.object(backend, "run", wraps=backend.run) as run,

@@ -103,6 +103,12 @@ def test_the_fastest_instruction_set_is_chosen(last, intel, chosen):
         assert CpuBackend().describe(CPU) == chosen
 
 
+@linux_only
+def test_a_library_that_lacks_a_function_asks_for_a_rebuild(monkeypatch):
+    monkeypatch.setattr(cpu, "LIBRARY", Path(torch._C.__file__))
+    assert "reinstall" in CpuBackend().missing(CPU)
+
+
 @pytest.mark.parametrize(
     ("machine", "content", "reason"),
     [("arm64", None, "x86-64.*arm64"), ("AMD64", None, "not built.*compiler"), ("x86_64", b"junk", "does not load")],

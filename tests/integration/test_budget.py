@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightx2v_xpu import enable_xpu_sdp, report
-from lightx2v_xpu.attention.approx import control
+from lightx2v_xpu.attention.approx import limits
 from lightx2v_xpu.attention.site import Budget
 from lightx2v_xpu.integration import steps
 from lightx2v_xpu.integration.targets import attention_modules
@@ -66,8 +66,8 @@ def test_text_stays_exact_around_a_video_of_unknown_shape(budgets):
 @pytest.mark.parametrize("family", ["cogvideox", "hunyuan"])
 def test_a_joint_sequence_spends_its_budget_on_the_video_alone(family, monkeypatch):
     """The layer's own processor, given tokens that attend to their neighbours in the video."""
-    monkeypatch.setattr(control, "MIN_TOKENS", 256)
-    monkeypatch.setattr(control, "MIN_TOKENS_BY_KERNEL", {})
+    monkeypatch.setattr(limits, "MIN_TOKENS", 256)
+    monkeypatch.setattr(limits, "MIN_TOKENS_BY_KERNEL", {})
     grid, tiny = (4, 16, 32), build(family)
     attention = next(module for name, module in attention_modules(tiny.model).items() if name.startswith("transformer"))
     for suffix in ("weight", "bias"):

@@ -12,6 +12,7 @@ from lightx2v_xpu import backends
 from lightx2v_xpu.attention import exact
 from lightx2v_xpu.attention.approx.audit import Audit, audit
 from lightx2v_xpu.attention.approx.forecast import Forecast, forecast, measure
+from lightx2v_xpu.attention.approx.limits import has_text, is_brief
 from lightx2v_xpu.attention.approx.packing import Packing, pack_call
 from lightx2v_xpu.attention.approx.parts import lse_of, merge, select, without_idle_mask
 from lightx2v_xpu.attention.approx.plan import cheapest, tighter
@@ -21,17 +22,7 @@ from lightx2v_xpu.attention.approx.survey import Survey, favour_sinks, survey
 from lightx2v_xpu.attention.site import Budget, Grid, Outcome
 from lightx2v_xpu.backends.contract import Backend, BlockList, Call, Result
 
-MIN_TOLERANCE = 0.006
 MIN_INT8_TOLERANCE = 0.01
-MIN_TOKENS = 4096
-# Planning takes time in proportion to the tokens, and AMX is so fast that it takes this many to make that up.
-MIN_TOKENS_BY_KERNEL = {("amx", torch.bfloat16): 30_000}
-# Below this much work in a sample, the launches for planning cost more than they can save.
-MIN_FLOPS = {"cpu": 0, "xpu": 5e11, "cuda": 5e12}
-# Below this much, a call is brief. It gains only from a tolerance of at least the second number. And the GPU would
-# stand idle for a good part of it while the host read the plan, so the host issues the usual attempt first.
-BRIEF_FLOPS = {"cuda": 3e13}
-MIN_BRIEF_TOLERANCE = 0.02
 # A plan aims this far inside the budget, so that its audit, margin included, nearly always passes.
 AIM = 0.93
 # A rare key spoils a whole row, and an audit seldom sees it. Where the budget is worth N spoiled rows, a plan leaves
@@ -40,7 +31,6 @@ SPARE_DEVIATIONS, SPARE_ROWS = 1.5, 6
 # The slowest plan worth starting on, relative to exact attention.
 WORTH_TRYING = 0.92
 ATTEMPTS = 3
-TOO_SMALL = "too small to gain from a tolerance"
 
 
 class Sample(NamedTuple):
@@ -57,6 +47,7 @@ class Staged(NamedTuple):
     text: Result | None
     aim: Tensor
     wagers: bool
+    """Whether the usual attempt is issued before the plan is read, so that the GPU never waits for the host."""
 
 
 class Prepared(NamedTuple):
@@ -82,30 +73,6 @@ class Attempt(NamedTuple):
     audit: Audit
 
 
-def declined(call: Call, budget: Budget) -> str | None:
-    """Why `call` runs exact whatever its values are, or None."""
-    queries, keys = call.q.shape[1], call.k.shape[1]
-    if budget.tolerance < MIN_TOLERANCE:
-        return f"a tolerance below {MIN_TOLERANCE} runs exact"
-    if min(queries, keys) < MIN_TOKENS or _flops(call) < MIN_FLOPS.get(call.q.device.type, 0):
-        return TOO_SMALL
-    if budget.tolerance < MIN_BRIEF_TOLERANCE and _is_brief(call):
-        return f"{TOO_SMALL} below {MIN_BRIEF_TOLERANCE}"
-    if call.need_lse:
-        return "calls that return the log-sum-exp run exact"
-    if _has_text(call, budget) and (call.causal or queries != keys):
-        return "text tokens that cannot be set apart keep the call exact"
-    return None
-
-
-def declined_on(name: str, call: Call) -> str | None:
-    """Why `call` runs exact when `name` is the kernel that would approximate it, or None."""
-    if name == "torch":
-        return "PyTorch's attention is always exact"
-    least = MIN_TOKENS_BY_KERNEL.get((backends.get(name).describe(call.q.device), call.v.dtype), 0)
-    return TOO_SMALL if min(call.q.shape[1], call.k.shape[1]) < least else None
-
-
 def attend_within(name: str, call: Call, budget: Budget) -> tuple[Result, Outcome]:
     """Attention with each sample's relative error within the budget, as far as an audit can tell."""
     outs, outcomes = [], []
@@ -120,27 +87,14 @@ def attend_within(name: str, call: Call, budget: Budget) -> tuple[Result, Outcom
     return Result(outs[0] if len(outs) == 1 else torch.cat(outs), None), worst._replace(density=density)
 
 
-def _flops(call: Call) -> int:
-    """Of one sample."""
-    return 4 * call.q.shape[1:].numel() * call.k.shape[1]
-
-
-def _is_brief(call: Call) -> bool:
-    return _flops(call) < BRIEF_FLOPS.get(call.q.device.type, 0)
-
-
 def _aim(call: Call, tolerance: float) -> float:
     rows = tolerance**2 * call.q.shape[1] * call.q.shape[2]
     return AIM * tolerance * math.sqrt(rows / (rows + SPARE_DEVIATIONS * math.sqrt(rows) + SPARE_ROWS))
 
 
-def _has_text(call: Call, budget: Budget) -> bool:
-    return budget.grid is not None and budget.grid[0] * budget.grid[1] * budget.grid[2] != call.q.shape[1]
-
-
 def _joint(name: str, call: Call, budget: Budget) -> Sample:
     """Text rows and text keys go through exact calls of their own."""
-    if budget.grid is None or not _has_text(call, budget):
+    if budget.grid is None or not has_text(call, budget):
         return _video(name, call, None, budget)
     frames, height, width = budget.grid
     video = slice(budget.start, budget.start + frames * height * width)
@@ -169,7 +123,7 @@ def _pack(
 ) -> Staged:
     packing = pack_call(call, grid, int8, reused and reused.packing)
     on_device = (reused.aim if reused else packing.centre.new_empty(())).fill_(aim)
-    return Staged(backend, packing, text, on_device, int8 and _is_brief(call))
+    return Staged(backend, packing, text, on_device, int8 and is_brief(call))
 
 
 def _prepare(staged: Staged) -> Prepared:

@@ -1,4 +1,4 @@
-"""Planning is some two hundred small operations, and a large NVIDIA GPU finishes them sooner than Python issues them.
+"""Planning is some 250 small operations, and a large NVIDIA GPU finishes them sooner than Python issues them.
 
 When a call repeats the shapes of the one before, as a model's layers do, its planning is recorded as a CUDA graph
 and replayed from then on. One graph is kept, with the memory that it works in. Everywhere else, planning simply runs.
@@ -18,7 +18,7 @@ from torch.utils import _pytree as pytree
 T = TypeVar("T")
 U = TypeVar("U")
 
-# A graph holds about four times its inputs, so this limit keeps it within 2.5% of the GPU's memory.
+# A graph holds up to four times its inputs, so this limit keeps it within 2.5% of the GPU's memory.
 LARGEST_INPUTS = 1 / 160
 # Recording is slow, and some models alternate between shapes.
 REPEATS_TO_REPLACE = 16
