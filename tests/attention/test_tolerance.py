@@ -13,6 +13,7 @@ from lightx2v_xpu import backends, sdp
 from lightx2v_xpu.attention.approx import (
     control,
     forecast,
+    limits,
     packing,
     probe,
     rehearsal,
