@@ -14,15 +14,18 @@ from lightx2v_xpu.attention.approx import (
     control,
     forecast,
     limits,
+    listing,
     packing,
+    parts,
+    pooling,
     probe,
     rehearsal,
     replay,
     sparse,
-    survey,
     unpacking,
 )
 from lightx2v_xpu.attention.approx.order import compact_order, touching_blocks
+from lightx2v_xpu.attention.masks import BlockMap
 from lightx2v_xpu.attention.op import attend
 from lightx2v_xpu.attention.site import Budget
 from lightx2v_xpu.backends.contract import Call, Result
@@ -33,6 +36,8 @@ from tests.attention.sites import Listener
 pytestmark = pytest.mark.usefixtures("small_calls_gain")
 GRID = (5, 18, 25)
 TOKENS = 5 * 18 * 25
+# A GPU makes its estimates in bf16.
+ESTIMATES = {"rtol": 2e-2, "atol": 2e-2} if torch.accelerator.is_available() else {"rtol": 2e-3, "atol": 2e-3}
 
 
 @cache
@@ -104,9 +109,8 @@ def test_a_kernel_too_fast_to_gain_runs_exact(device):
 def test_the_gpu_way_of_planning(device):
     with (
         mock.patch.dict(probe.BUSY_TILES, cpu=24),
-        mock.patch.dict(survey.CHUNK_ELEMENTS, cpu=2**26),
-        mock.patch.object(survey, "estimating_dtype", return_value=torch.bfloat16),
-        mock.patch.object(rehearsal, "estimating_dtype", return_value=torch.bfloat16),
+        mock.patch.dict(parts.CHUNK_ELEMENTS, cpu=2**26),
+        mock.patch.object(packing, "estimating_dtype", return_value=torch.bfloat16),
         mock.patch.object(sparse, "estimating_dtype", return_value=torch.bfloat16),
     ):
         assert within(Budget(0.1, GRID), *video(device))[2].density < 0.8
@@ -164,8 +168,8 @@ def test_any_shape(device, queries, keys, dim, kv_heads):
 
 def rosy_forecast(factor):
     def rosy(*arguments):
-        honest = forecast.forecast(*arguments)
-        return honest._replace(error=honest.error * factor)
+        found, honest = forecast.forecast(*arguments)
+        return found, honest._replace(error=honest.error * factor)
 
     return mock.patch.object(control, "forecast", rosy)
 
@@ -173,7 +177,14 @@ def rosy_forecast(factor):
 def test_the_audit_catches_a_forecast_that_is_wrong(device):
     with rosy_forecast(1e-4):
         outcome = within(Budget(0.03, GRID), *video(device))[2]
-    assert (outcome.density, outcome.reason) == (pytest.approx(1), None)
+    assert outcome.reason is None
+    assert outcome.density > 0.7
+
+
+def test_one_head_of_vast_scores_leaves_the_others_their_gain(device):
+    q, k, v = video(device)
+    q[:, :, 0] *= 64
+    assert within(Budget(0.2, GRID), q, k, v)[2].density < 0.8
 
 
 def test_an_error_that_more_blocks_cannot_mend_makes_the_call_exact(device):
@@ -242,8 +253,8 @@ def test_the_gpu_kernels_serve_a_tolerance(device, name):
 )
 def test_starting_before_the_plan_is_read_changes_nothing(device, int8_error, skipped, precision, runs):
     def steered(*arguments):
-        honest = forecast.forecast(*arguments)
-        return honest._replace(int8_error=honest.int8_error + int8_error, skipped=honest.skipped * skipped)
+        found, honest = forecast.forecast(*arguments)
+        return found, honest._replace(int8_error=honest.int8_error + int8_error, skipped=honest.skipped * skipped)
 
     name = "xe" if device.type == "cpu" else "triton"
     backend = backends.get(name)
@@ -267,20 +278,22 @@ def test_starting_before_the_plan_is_read_changes_nothing(device, int8_error, sk
     assert lists[0].counts.any() == (precision == "int8")
 
 
-@pytest.mark.parametrize(("scale_rows", "dim"), [(0, 72), (1, 72), (64, 72), (1, 128), (64, 256)])
+@pytest.mark.parametrize(("scale_rows", "dim"), [(0, 8), (0, 72), (0, 128), (1, 72), (64, 72), (1, 128), (64, 256)])
 def test_the_fused_pass_packs_what_pytorch_does(device, scale_rows, dim):
     pytest.importorskip("triton")
-    x = torch.randn(150, 2, 3, dim, device=device).half()[:, :, 1]
+    x = replay.InPlace(torch.randn(1, 150, 2, 3, dim, device=device).half()[:, :, :, 1])
     order = torch.randperm(150, device=device)
-    centre, weights = torch.rand(2, 2, dim, device=device)
+    centre, weights = torch.rand(2, 4, dim, device=device)
     # fp16, because Triton's interpreter gets bf16 wrong.
-    plain = packing.blank(x, scale_rows)
+    plain = packing.blank(x.tensor, 4, 150, scale_rows, sketched=not scale_rows)
     plain = plain._replace(rows=plain.rows.half())
     fused = packing.Packed(*(None if part is None else torch.zeros_like(part) for part in plain))
     with mock.patch.object(packing, "rotation", return_value=packing.rotation(dim, device).half()):
         packing.fill(plain, x, order, centre, weights)
         packing.fill_fused(fused, x, order, centre, weights)
-    torch.testing.assert_close(fused[:3], plain[:3])
+    torch.testing.assert_close((fused.rows, fused.energy), (plain.rows, plain.energy))
+    torch.testing.assert_close(fused.means, plain.means, **ESTIMATES)
+    torch.testing.assert_close(fused.sketch, plain.sketch, **ESTIMATES)
     if scale_rows:
         # PyTorch rotates in 16 bits, and so now and then rounds the other way.
         torch.testing.assert_close(fused.scales, plain.scales, rtol=2e-3, atol=0)
@@ -288,11 +301,20 @@ def test_the_fused_pass_packs_what_pytorch_does(device, scale_rows, dim):
         assert (fused.int8 != plain.int8).float().mean() < 0.03
 
 
+def test_the_fused_pass_follows_a_tensor_that_has_moved(device):
+    pytest.importorskip("triton")
+    moved, recorded = torch.randn(2, 1, 128, 2, 64, device=device).half()
+    packed = packing.blank(moved, 2, 128, 0, sketched=False)._replace(rows=torch.zeros_like(moved[0]).view(2, 128, 64))
+    shift = torch.tensor(-moved.numel(), device=device)
+    packing.fill_fused(packed, replay.InPlace(recorded, shift), torch.arange(128, device=device))
+    assert torch.equal(packed.rows, moved[0].transpose(0, 1))
+
+
 @pytest.mark.parametrize("dim", [64, 72, 112])
 def test_int8_scores_survive_a_large_channel(device, dim):
     q, k = torch.randn(2, 1, 256, 1, dim, device=device).bfloat16()
     k[..., 5] *= 30
-    packed = packing.pack_call(Call(q, k, k, 1.0), None, int8=True)
+    packed = packing.pack_call(packing.Unread.of(Call(q, k, k, 1.0)), None, int8=True)
     rounded_q, rounded_k = (
         x.int8[0] * x.scales[0].repeat_interleave(256 // x.scales.shape[1])[:, None] for x in packed[:2]
     )
@@ -301,33 +323,59 @@ def test_int8_scores_survive_a_large_channel(device, dim):
     assert errors((rounded_q @ rounded_k.T)[None], exact[None]) < 0.03
 
 
-def fusing(fuses):
-    return mock.patch.object(rehearsal, "fuses", return_value=fuses)
-
-
-@pytest.mark.parametrize(("keys", "dim"), [(640, 64), (1100, 72), (70, 8)])
-def test_the_fused_passes_rehearse_as_pytorch_does(device, keys, dim):
+def both_ways(module, compute):
+    """What `compute` gives in Triton, and in PyTorch."""
     pytest.importorskip("triton")
-    q, k, v = (torch.randn(1, n, 3, dim, device=device).half() for n in (300, keys, keys))
-    packed = packing.pack_call(Call(q, k, v, 0.2), None, int8=False)
-    # fp16 rows, because Triton's interpreter gets bf16 wrong.
-    packed = packing.Packing(*(x._replace(rows=x.rows.half()) for x in packed[:3]), *packed[3:])
-    rows = torch.randperm(300, device=device)[:70]
-    directions = torch.randn(3, dim, rehearsal.COLUMNS, device=device).half()
-    lse = (packed.q.rows[:, rows].float() @ packed.k.rows[:, :keys].float().mT * 0.2).logsumexp(-1)
-    with mock.patch.object(rehearsal, "_directions", return_value=directions.float()), fusing(False):
-        plain = rehearsal.block_sums(packed, rows, lse)
-    with mock.patch.object(rehearsal, "_directions", return_value=directions), fusing(True):
-        fused = rehearsal.block_sums(packed, rows, lse.T.contiguous().T)
-    torch.testing.assert_close(fused, plain, check_dtype=False, rtol=2e-3, atol=5e-3)
+    results = []
+    for fuses in (True, False):
+        with mock.patch.object(module, "fuses", return_value=fuses):
+            results.append(compute())
+    return results
 
-    masses, importance = torch.rand(2, *plain.true.shape[:3], device=device)
+
+def packed_noise(device, keys, dim):
+    q, k, v = (torch.randn(1, n, 3, dim, device=device).half() for n in (700, keys, keys))
+    packed = packing.pack_call(packing.Unread.of(Call(q, k, v, 0.2)), None, int8=False)
+    # fp16 rows, because Triton's interpreter gets bf16 wrong.
+    return packing.Packing(*(x._replace(rows=x.rows.half()) for x in packed[:3]), *packed[3:]) if q.is_cpu else packed
+
+
+SIZES = pytest.mark.parametrize(("keys", "dim"), [(640, 64), (1100, 72), (9000, 128), (70, 8)])
+
+
+@SIZES
+def test_the_fused_pass_pools_as_pytorch_does(device, keys, dim):
+    packed = packed_noise(device, keys, dim)._replace(scale=-0.7)
+    fused, plain = both_ways(pooling, lambda: pooling.pooled_attention(packed))
+    torch.testing.assert_close(fused, plain, rtol=ESTIMATES["rtol"], atol=0)
+
+
+@SIZES
+def test_the_fused_passes_rehearse_as_pytorch_does(device, keys, dim):
+    packed, rows = packed_noise(device, keys, dim), torch.randperm(700, device=device)[:70]
+    fused = both_ways(rehearsal, lambda: rehearsal.block_sums(packed, rows))[0]
+    in_fp32 = packed._replace(v=packed.v._replace(sketch=packed.sketch.float()))
+    with mock.patch.object(rehearsal, "fuses", return_value=False):
+        torch.testing.assert_close(fused, rehearsal.block_sums(in_fp32, rows), check_dtype=False, **ESTIMATES)
+
+    true, guessed, tilts, importance = torch.rand(4, *fused.log_mass.shape, device=device)
     importance[..., 0] = torch.inf
-    rest = (masses, importance, torch.rand(3, 19, device=device))
-    with fusing(False):
-        expected = rehearsal.level_sums(plain, *rest)
-    with fusing(True):
-        torch.testing.assert_close(rehearsal.level_sums(fused, *rest), expected, rtol=2e-3, atol=1e-2)
+    blocks = rehearsal.Blocks(
+        true / keys**0.5, fused.values, guessed / keys**0.5, fused.values[:, :1], tilts, importance
+    )
+    threshold = torch.rand(3, 20, device=device)
+    torch.testing.assert_close(*both_ways(rehearsal, lambda: rehearsal.level_sums(blocks, threshold)), **ESTIMATES)
+
+
+@pytest.mark.parametrize(("count", "shared"), [(5, (1, 1)), (70, (1, 4)), (1100, (3, 4))])
+def test_the_fused_pass_lists_what_pytorch_does(device, count, shared):
+    visited, whole = torch.rand(2, *shared, count, device=device) < 0.7
+    skip = torch.rand(3, 4, count, device=device) < torch.tensor([0, 0.5, 0.9, 1], device=device)[:, None]
+    call = Call(*torch.empty(3, 1, 512, 3, 8), 1.0)
+    fused, plain = both_ways(listing, lambda: listing.kept_blocks(BlockMap(visited, whole & visited), skip, call))
+    assert torch.equal(fused.counts, plain.counts)
+    listed = torch.arange(count, device=device) < plain.counts[..., 1:]
+    assert torch.equal(fused.index[listed], plain.index[listed])
 
 
 def test_the_fused_pass_unpacks_what_pytorch_does(device):
@@ -336,7 +384,7 @@ def test_the_fused_pass_unpacks_what_pytorch_does(device):
     values, log_mass = torch.randn(3, 2, 72, device=device), torch.randn(3, 256, device=device)
     kept.out[:, :9], kept.lse[:, :9], log_mass[:, 5:20] = 0, -torch.inf, -torch.inf
     arguments = (kept, values, log_mass, torch.randperm(150, device=device))
-    plain, fused = (unpacking.Unpacked(torch.zeros_like(kept.out), *values.new_zeros(3, 150, 3)) for _ in range(2))
+    plain, fused = (unpacking.Unpacked(torch.zeros_like(kept.out), values.new_zeros(3, 3, 150)) for _ in range(2))
     unpacking.fill(plain, *arguments)
     unpacking.fill_fused(fused, *arguments)
     torch.testing.assert_close(fused, plain, rtol=1e-3, atol=1e-5)

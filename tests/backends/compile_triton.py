@@ -11,8 +11,10 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from lightx2v_xpu.attention.approx import fused, packing, rehearsal, unpacking
-from lightx2v_xpu.attention.masks import block_list, block_map
+from lightx2v_xpu.attention.approx import listing, packing, pooling, rehearsal, unpacking
+from lightx2v_xpu.attention.approx.fused import blocks, tokens
+from lightx2v_xpu.attention.approx.replay import InPlace
+from lightx2v_xpu.attention.masks import BlockMap, block_list, block_map
 from lightx2v_xpu.backends import triton as launcher
 from lightx2v_xpu.backends.contract import Call, Result
 from lightx2v_xpu.backends.triton_kernel import attention
@@ -29,15 +31,20 @@ def launch_all():
     launcher.launch(Call(x.half(), x.half(), x.half(), 0.1))
     launcher.launch(masked._replace(blocks=block_list(block_map(masked), masked)))
 
-    with mock.patch.object(packing, "fuses"), mock.patch.object(unpacking, "fuses"):
-        packed = packing.pack_call(Call(x, x, x, 0.1), None, int8=True)
-        unpacking.unpack(
-            Result(x, x[..., 0].float()), torch.zeros(2, 3, 128), torch.zeros(2, 384), packed.order, x.dtype
+    with contextlib.ExitStack() as stack:
+        for module in (packing, unpacking, pooling, rehearsal, listing):
+            stack.enter_context(mock.patch.object(module, "fuses"))
+        stack.enter_context(mock.patch.object(packing, "estimating_dtype", return_value=x.dtype))
+        packed = packing.pack_call(
+            packing.Unread(*[InPlace(x, torch.tensor(0))] * 3, 0.1, None, False), None, int8=True
         )
+        kept = Result(x, x[..., 0].float())
+        unpacking.unpack(kept, torch.zeros(2, 3, 128), torch.zeros(2, 384), packed.order, x.dtype)
+        skip = pooling.pooled_attention(packed) > 0
+        mass, values = rehearsal.block_sums(packed, torch.arange(48))
+        rehearsal.level_sums(rehearsal.Blocks(mass, values, mass, values[:, :1], mass, mass), torch.zeros(2, 20))
+        listing.kept_blocks(BlockMap(skip, skip), skip, masked)
     launcher.launch(packed.as_call(int8=True))
-    with mock.patch.object(rehearsal, "fuses"), mock.patch.object(rehearsal, "estimating_dtype", return_value=x.dtype):
-        sums = rehearsal.block_sums(packed, torch.arange(48), torch.zeros(2, 48))
-        rehearsal.level_sums(sums, *torch.zeros(2, 2, 48, 5), torch.zeros(2, 19))
 
 
 if __name__ == "__main__":
@@ -45,6 +52,14 @@ if __name__ == "__main__":
     triton.runtime.driver.set_active(mock.Mock(get_current_target=lambda: target, get_current_device=lambda: 0))
     launcher.gpu = lambda _: launcher.Gpu(sys.argv[2], 1e30, {})
     torch.accelerator.device_index = contextlib.nullcontext
-    for kernel in (attention, fused.pack_block, fused.unpack_rows, fused.sum_blocks, fused.sum_levels):
+    for kernel in (
+        attention,
+        tokens.pack_block,
+        tokens.unpack_rows,
+        blocks.pool_blocks,
+        blocks.sum_blocks,
+        blocks.sum_levels,
+        blocks.list_blocks,
+    ):
         compile_only(kernel)
     launch_all()

@@ -88,7 +88,7 @@ def test_the_kernels_compile_and_fit_shared_memory(capability, family, kilobytes
     pytest.importorskip("triton.backends.nvidia")
     command = [sys.executable, "-m", "tests.backends.compile_triton", str(capability), family]
     sizes = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}, text=True).split()
-    assert len(sizes) == 9
+    assert len(sizes) == 12
     assert max(map(int, sizes)) <= kilobytes * 1024
 
 

@@ -11,16 +11,16 @@ from torch import Tensor
 from lightx2v_xpu import backends
 from lightx2v_xpu.attention import exact
 from lightx2v_xpu.attention.approx.audit import Audit, audit
-from lightx2v_xpu.attention.approx.forecast import Forecast, forecast, measure
+from lightx2v_xpu.attention.approx.forecast import Forecast, forecast
 from lightx2v_xpu.attention.approx.limits import has_text, is_brief
-from lightx2v_xpu.attention.approx.packing import Packing, pack_call
-from lightx2v_xpu.attention.approx.parts import lse_of, merge, select, without_idle_mask
-from lightx2v_xpu.attention.approx.plan import cheapest, tighter
-from lightx2v_xpu.attention.approx.replay import replayed, together
-from lightx2v_xpu.attention.approx.sparse import Selection, complete, select_blocks
-from lightx2v_xpu.attention.approx.survey import Survey, favour_sinks, survey
+from lightx2v_xpu.attention.approx.packing import Packing, Unread, pack_call
+from lightx2v_xpu.attention.approx.parts import lse_of, select, without_idle_mask
+from lightx2v_xpu.attention.approx.plan import Plan, cheapest, tighter
+from lightx2v_xpu.attention.approx.replay import Graphs, graphs_for, together
+from lightx2v_xpu.attention.approx.sparse import Pass, carry_out, complete, select_blocks
+from lightx2v_xpu.attention.approx.survey import Survey
 from lightx2v_xpu.attention.site import Budget, Grid, Outcome
-from lightx2v_xpu.backends.contract import Backend, BlockList, Call, Result
+from lightx2v_xpu.backends.contract import Backend, Call, Result
 
 MIN_INT8_TOLERANCE = 0.01
 # A plan aims this far inside the budget, so that its audit, margin included, nearly always passes.
@@ -40,19 +40,20 @@ class Sample(NamedTuple):
 
 
 class Staged(NamedTuple):
-    """All that planning reads."""
+    """All that `_prepare` reads."""
 
     backend: Backend
-    packing: Packing
+    call: Unread
     text: Result | None
+    grid: Grid | None
+    int8: bool
     aim: Tensor
+    """A tensor, so that one graph serves every tolerance."""
     wagers: bool
     """Whether the usual attempt is issued before the plan is read, so that the GPU never waits for the host."""
 
 
 class Prepared(NamedTuple):
-    """All that precedes the kernel."""
-
     packing: Packing
     calls: dict[bool, Call]
     """On the packed tensors, by whether Q and K are int8."""
@@ -60,14 +61,13 @@ class Prepared(NamedTuple):
     """With the centre's scores taken off."""
     found: Survey
     expected: Forecast
-    chosen: Selection
-    wager: BlockList | None
-    """The chosen blocks if the plan is to run them in int8, as it nearly always is, and otherwise empty lists."""
+    plan: Plan
+    wager: Pass | None
+    """The plan carried out if it is to run in int8, as it nearly always is, and otherwise a pass over no blocks."""
 
 
 class Attempt(NamedTuple):
-    kept: Result
-    """The kernel's result for all blocks so far."""
+    done: Pass
     out: Tensor | None
     """None if it failed its audit."""
     audit: Audit
@@ -113,63 +113,64 @@ def _video(name: str, call: Call, text: Result | None, budget: Budget) -> Sample
     int8 = backend.takes_int8(call.q.device) and budget.tolerance >= MIN_INT8_TOLERANCE
     # A mask is indexed by position, and reordering it would take L x L memory.
     grid = None if call.mask is not None or call.causal else budget.grid
-    pack = partial(_pack, _aim(call, budget.tolerance))  # One graph serves every tolerance.
-    with replayed(pack, _prepare, backend, call, text, grid, int8) as prepared:
-        return _carry_out(backend, call, text, prepared, budget.tolerance)
-
-
-def _pack(
-    aim: float, reused: Staged | None, backend: Backend, call: Call, text: Result | None, grid: Grid | None, int8: bool
-) -> Staged:
-    packing = pack_call(call, grid, int8, reused and reused.packing)
-    on_device = (reused.aim if reused else packing.centre.new_empty(())).fill_(aim)
-    return Staged(backend, packing, text, on_device, int8 and is_brief(call))
+    aim = torch.scalar_tensor(_aim(call, budget.tolerance), dtype=torch.float32, device="cpu")
+    staged = Staged(backend, Unread.of(call), text, grid, int8, aim, int8 and is_brief(call))
+    with graphs_for(staged) as graphs:
+        return _attempts(graphs, backend, call, text, graphs.run(_prepare, staged), budget.tolerance)
 
 
 def _prepare(staged: Staged) -> Prepared:
-    backend, packing, text, aim, wagers = staged
+    backend, call, text, grid, with_int8, aim, wagers = staged
+    packing = pack_call(call, grid, with_int8)
     if text is not None:
         text = Result(text.out, lse_of(text) - packing.centre_scores())
-    calls = {int8: packing.as_call(int8) for int8 in ((False,) if packing.q.int8 is None else (False, True))}
-    measured, found = together(partial(measure, backend, packing, calls), partial(survey, packing))
-    favour_sinks(found, measured.sums.true[..., 0])
-    expected = forecast(packing, found, measured, text)
-    del measured
-    chosen = select_blocks(packing, found, cheapest(expected, aim, tuple(calls)))
+    calls = {int8: packing.as_call(int8) for int8 in sorted({False, with_int8})}
+    found, expected = forecast(backend, packing, calls[with_int8], text)
+    plan = cheapest(expected, aim, tuple(calls))
     wager = None
     if wagers:
-        wager = chosen.blocks._replace(counts=chosen.blocks.counts * chosen.plan.runs_int8_within(WORTH_TRYING))
-    return Prepared(packing, calls, text, found, expected, chosen, wager)
+        chosen, usual = together(
+            partial(select_blocks, calls[True], packing, found, plan), partial(plan.runs_int8_within, WORTH_TRYING)
+        )
+        chosen.blocks.counts.mul_(usual)
+        wager = carry_out(backend, calls[True], packing, found, chosen)
+    return Prepared(packing, calls, text, found, expected, plan, wager)
 
 
-def _carry_out(backend: Backend, call: Call, text: Result | None, prepared: Prepared, tolerance: float) -> Sample:
+def _attempts(
+    graphs: Graphs, backend: Backend, call: Call, text: Result | None, prepared: Prepared, tolerance: float
+) -> Sample:
     """A failed audit adds blocks to what the kernel has done, so no block is computed twice."""
-    packing, calls, centred_text, found, expected, chosen, wager = prepared
+    packing, calls, centred_text, found, expected, plan, wager = prepared
 
-    def attempt(chosen: Selection, int8: bool, earlier: Result | None = None) -> Attempt:
-        kept = merge(backend.run(calls[int8]._replace(blocks=chosen.blocks)), earlier)
-        estimate = complete(packing, chosen, kept, centred_text, call.v.dtype)
-        checked = audit(backend, call, text, found, estimate, tolerance)
-        return Attempt(kept, estimate.out if checked.bound <= tolerance else None, checked)
+    def check(done: Pass) -> Attempt:
+        estimate = complete(packing, done, centred_text, call.v.dtype)
+        checked = audit(graphs, backend, call, text, found, estimate, tolerance)
+        return Attempt(done, estimate.out if checked.bound <= tolerance else None, checked)
 
-    plan, latest = chosen.plan, None
+    latest = None
     if wager is not None:
         plan = plan._replace(figures=plan.figures.to("cpu", non_blocking=True))  # The audit waits for this copy too.
-        latest = attempt(chosen._replace(blocks=wager), True)
+        latest = check(wager)
     outline = plan.outline()
     if outline.time > WORTH_TRYING:
         return Sample(None, Outcome(backend.name, "nothing to gain within the tolerance"))
+    packed = calls[outline.int8]
+
+    def attempt(plan: Plan, earlier: Pass | None) -> Attempt:
+        chosen = select_blocks(packed, packing, found, plan, earlier)
+        return check(carry_out(backend, packed, packing, found, chosen, earlier))
+
     if latest is None or not outline.int8:
-        latest = attempt(chosen, outline.int8)
+        latest = attempt(plan, None)
     for _ in range(ATTEMPTS - 1):
         if latest.out is not None:
             break
-        plan = tighter(expected, outline.error * _aim(call, tolerance) / latest.audit.bound, chosen.plan, outline.int8)
+        plan = tighter(expected, outline.lowered(latest.audit.bound, AIM * tolerance), plan, outline.int8)
         earlier, outline = outline, plan.outline()
         if outline.density <= earlier.density:
             break
-        chosen = select_blocks(packing, found, plan, chosen)
-        latest = attempt(chosen, outline.int8, latest.kept)
+        latest = attempt(plan, latest.done)
     if latest.out is None:
         return Sample(None, Outcome(backend.name, "the approximation failed its error check"))
     precision = "int8" if outline.int8 else "16-bit"

@@ -4,27 +4,29 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from lightx2v_xpu.attention.approx.packing import Packing
-from lightx2v_xpu.attention.approx.parts import lse_of, merge, result_rows, share
-from lightx2v_xpu.attention.approx.probe import attend_rows, scattered
-from lightx2v_xpu.attention.approx.rehearsal import BlockSums, block_sums, level_sums
+from lightx2v_xpu.attention.approx.order import scattered
+from lightx2v_xpu.attention.approx.packing import Packing, projection
+from lightx2v_xpu.attention.approx.parts import merge, result_rows, share
+from lightx2v_xpu.attention.approx.probe import attend_rows
+from lightx2v_xpu.attention.approx.rehearsal import Blocks, LevelSums, block_sums, level_sums
 from lightx2v_xpu.attention.approx.replay import constant, together
-from lightx2v_xpu.attention.approx.survey import Survey
-from lightx2v_xpu.attention.approx.tails import rare_key_error
+from lightx2v_xpu.attention.approx.survey import Survey, favour_sinks, survey
+from lightx2v_xpu.attention.approx.tails import median, rare_key_error
 from lightx2v_xpu.backends.contract import KEY_BLOCK, QUERY_BLOCK, Backend, Call, Result
 
-# The shares of its blocks that a head may skip, after a first level that skips none.
+# The shares of its blocks that a head may skip.
 SKIPPED = (
-    0.1, 0.2, 0.28, 0.36, 0.43, 0.5, 0.56, 0.62, 0.68, 0.73, 0.78, 0.82, 0.86, 0.89, 0.92, 0.94, 0.96, 0.975, 0.99,
+    0, 0.1, 0.2, 0.28, 0.36, 0.43, 0.5, 0.56, 0.62, 0.68, 0.73, 0.78, 0.82, 0.86, 0.89, 0.92, 0.94, 0.96, 0.975, 0.99,
 )  # fmt: skip
-QUANTILE_SAMPLE = 4096
+QUANTILE_SAMPLE = 1024
 # One row of a sample may count as at most this many ordinary ones in the size of the output.
 WEIGHT_CAP = 8
 # Measured errors of peaked heads are up to this many times what normal scores would give.
 TAIL_FACTOR = 3.5
+# Limits on a guess, relative to its row's true mass, which keep it from overflowing.
+LARGEST_LOG, SWAMPED = 30, 1e6
 
 
 class Forecast(NamedTuple):
@@ -33,7 +35,7 @@ class Forecast(NamedTuple):
     threshold: Tensor
     """[H, levels]: blocks of lower importance are skipped."""
     gain: Tensor
-    """[H, levels]: the log of true over estimated mass of the skipped blocks."""
+    """[H, levels]: true over estimated mass of the skipped blocks."""
     skipped: Tensor
     """[H, levels]: as a share of all heads' visited blocks."""
     error: Tensor
@@ -41,89 +43,132 @@ class Forecast(NamedTuple):
     int8_error: Tensor
 
 
-class Measured(NamedTuple):
-    """Of the sampled rows, with no block skipped."""
+class Probe(NamedTuple):
+    """The sampled rows as the kernel computes them, with no block skipped."""
 
-    rows: Tensor
-    """[R, H]: packed rows, the same in every head."""
-    dense: Result
-    in_int8: Result
-    sums: BlockSums
+    values: Tensor
+    """[H, R, columns]: the output, projected as V's sketch is."""
+    weight: Tensor
+    """[H, R]: each row's weight in the whole error."""
 
 
-def measure(backend: Backend, packing: Packing, calls: dict[bool, Call]) -> Measured:
-    """The part of a forecast that needs no survey."""
+class Rehearsal(NamedTuple):
+    found: Survey
+    exact: Tensor
+    """[H, R, columns]"""
+    threshold: Tensor
+    skipped: Tensor
+    gain: Tensor
+    errors: Tensor
+    """[H, R, levels], squared."""
+    rare: Tensor
+    """[H, levels]: a row's expected error from rare keys, squared."""
+
+
+def forecast(backend: Backend, packing: Packing, call: Call, text: Result | None) -> tuple[Survey, Forecast]:
+    """`call` is on the packed tensors, in int8 if they have it.
+
+    `text` is the attention of the caller's rows to the text keys, with the centre's scores taken off.
+    """
     rows = scattered(min(max(packing.queries // 2048 * 16, 48), QUERY_BLOCK), packing.queries, packing.centre.device)
+    (values, weight), rehearsed = together(
+        partial(_probe, backend, packing, call, text, rows), partial(_rehearse, packing, rows)
+    )
+    seen, rare, int8_error = together(
+        lambda: (rehearsed.errors * weight[..., None]).sum(1),
+        lambda: rehearsed.rare * weight.sum(1, keepdim=True),
+        lambda: ((values - rehearsed.exact).square_() * weight[..., None]).sum(),
+    )
+    error = seen.maximum(rare).cummax(1).values
+    return rehearsed.found, Forecast(rehearsed.threshold, rehearsed.gain, rehearsed.skipped, error, int8_error)
+
+
+def _probe(backend: Backend, packing: Packing, call: Call, text: Result | None, rows: Tensor) -> Probe:
     each_head = rows[:, None].expand(-1, len(packing.centre))
-
-    def in_16_bits() -> tuple[Result, BlockSums]:
-        dense = attend_rows(backend, calls[False], each_head)
-        return dense, block_sums(packing, rows, lse_of(dense)[0].T)
-
-    exact, in_int8 = together(
-        in_16_bits, lambda: attend_rows(backend, calls[True], each_head) if True in calls else None
-    )
-    dense, sums = exact
-    return Measured(each_head, dense, in_int8 or dense, sums)
-
-
-def forecast(packing: Packing, found: Survey, measured: Measured, text: Result | None) -> Forecast:
-    """`text` is the attention of the caller's rows to the text keys, with the centre's scores taken off."""
-    rehearsed, weights = together(
-        partial(_rehearse, packing, found, measured), partial(_weigh, packing, found, measured, text)
-    )
-    (threshold, skipped, gain, errors, rare), (weight, rare_weight, int8_error) = rehearsed, weights
-    seen = (errors.square() * weight[..., None]).sum(1)
-    error = seen.maximum(rare * rare_weight[:, None]).cummax(1).values
-    threshold, gain, skipped, error = F.pad(torch.stack((threshold, gain.log(), skipped, error)), (1, 0))
-    return Forecast(threshold, gain, skipped, error, int8_error)
-
-
-def _weigh(packing: Packing, found: Survey, measured: Measured, text: Result | None) -> tuple[Tensor, Tensor, Tensor]:
-    """Each row's weight in the whole error, each head's in the error of rare keys, and the error of int8."""
-    rows, dense, in_int8, _ = measured
-    int8_errors = torch.linalg.vector_norm(in_int8.out - dense.out, dim=-1)[0].T
-    final = dense if text is None else merge(dense, result_rows(text, packing.order[rows]))
+    dense = attend_rows(backend, call, each_head)
+    values = dense.out[0] @ projection(call.v.shape[3], rows.device)
+    final = merge(dense, None if text is None else result_rows(text, packing.order[each_head]))
     sizes = final.out[0].square().sum((1, 2))
-    weight = share(dense, final)[0].T.square() / sizes.clamp(max=WEIGHT_CAP * sizes.median(0).values).sum()
-    return weight, TAIL_FACTOR * weight.sum(1) * found.value_variance, (weight * int8_errors.square()).sum()
+    weight = share(dense, final)[0].square_() / sizes.clamp(max=WEIGHT_CAP * median(sizes, 0)).sum()
+    return Probe(values.transpose(0, 1), weight.T)
 
 
-def _rehearse(packing: Packing, found: Survey, measured: Measured) -> tuple[Tensor, ...]:
-    """For each head and level: threshold, share of all blocks skipped, gain, the rows' errors, and rare keys' error."""
-    rows = measured.rows[:, 0]
-    blocks = rows // QUERY_BLOCK
-    importance = found.importance[:, blocks]
+def _rehearse(packing: Packing, rows: Tensor) -> Rehearsal:
+    def measure() -> tuple[Tensor, Tensor, Tensor]:
+        log_mass, values = block_sums(packing, rows)
+        return log_mass, log_mass.log_softmax(-1), values
 
-    def estimate() -> tuple[Tensor, Tensor]:
-        offset = (found.spread[:, rows] - lse_of(measured.dense)[0].T)[..., None]
-        masses = torch.baddbmm(offset, found.queries[:, blocks], found.keys.mT).clamp_(max=30).exp_()
-        return masses, found.blocks.visited.expand_as(found.importance)[:, blocks].sum()
+    (log_mass, log_share, values), found = together(measure, partial(survey, packing))
+    favour_sinks(found, log_share)
 
-    estimated, levels = together(estimate, partial(_thresholds, importance))
-    (masses, visited), (threshold, skipped) = estimated, levels
-    exact, lost, guess = level_sums(measured.sums, masses, importance, threshold)
-
-    def compare() -> tuple[Tensor, Tensor]:
-        # A row that skips nothing gives 0 / 0, and so has no say.
-        gain = (lost[..., 0] / guess[..., 0]).nanmedian(1).values.nan_to_num_(KEY_BLOCK, KEY_BLOCK)
-        result = torch.addcmul(exact - lost, guess, gain[:, None, :, None])
-        return gain, torch.linalg.vector_norm(result / result[..., :1].clamp(min=1e-9) - exact / exact[..., :1], dim=-1)
+    (threshold, skipped), mass, guesses = together(
+        partial(_thresholds, packing, found), log_share.exp, partial(_guess, packing, found, rows, log_mass, log_share)
+    )
+    sums = level_sums(Blocks(mass, values, *guesses), threshold)
 
     def model() -> Tensor:
-        mass = lost[..., 0].mean(1)
-        return mass * rare_key_error(mass, found.score_variance[:, None], packing.keys)
+        lost = sums.mass[0].mean(1)
+        rates = rare_key_error(lost, found.score_variance[:, None], packing.keys)
+        return rates * (lost * (TAIL_FACTOR * found.value_variance[:, None]))
 
-    compared, rare = together(compare, model)
-    return threshold, skipped / visited, *compared, rare
+    (gain, errors), rare = together(partial(_compare, sums), model)
+    return Rehearsal(found, sums.exact[:, :, 0], threshold, skipped, gain, errors, rare)
 
 
-def _thresholds(importance: Tensor) -> tuple[Tensor, Tensor]:
-    """[H, levels]: each level's threshold, and how many of the sampled rows' blocks lie below it."""
-    flat = importance.flatten(1)
-    ranked = flat[:, scattered(QUANTILE_SAMPLE, flat.shape[1], flat.device)].sort().values
-    threshold = ranked.gather(1, ((ranked < torch.inf).sum(1, keepdim=True) * _levels(flat.device)).long())
-    return threshold, torch.searchsorted(ranked, threshold) * (flat.shape[1] / QUANTILE_SAMPLE)
+def _thresholds(packing: Packing, found: Survey) -> tuple[Tensor, Tensor]:
+    """[H, levels]: each level's threshold, and the share of all heads' visited blocks that lie below it."""
+    flat = found.importance.flatten(1)
+    sample = flat.index_select(1, scattered(QUANTILE_SAMPLE, flat.shape[1], flat.device))
+    ranked, places, visited = together(
+        lambda: sample.sort().values,
+        lambda: ((sample < torch.inf).sum(1, keepdim=True) * _levels(flat.device)).long(),
+        lambda: packing.blocks.visited.mean(dtype=torch.float32) * sample.numel(),
+    )
+    threshold = ranked.gather(1, places)
+    threshold[:, 0].zero_()
+    return threshold, torch.searchsorted(ranked, threshold) / visited
+
+
+def _guess(packing: Packing, found: Survey, rows: Tensor, log_mass: Tensor, log_share: Tensor) -> tuple[Tensor, ...]:
+    """The fields of `Blocks` after the true ones."""
+    blocks = rows // QUERY_BLOCK
+
+    def scores() -> tuple[Tensor, Tensor]:
+        pooled = found.queries.index_select(1, blocks)
+        own = packing.q.rows.index_select(1, rows).float().mul_(packing.scale).sub_(pooled)
+        both = torch.cat((pooled, own), dim=1) @ found.keys.mT
+        return both[:, : len(rows)], both[:, len(rows) :].contiguous()
+
+    (pooled, tilts), offset, values, importance = together(
+        scores,
+        lambda: found.spread.index_select(1, rows)[..., None] + (log_share[..., :1] - log_mass[..., :1]),
+        lambda: packing.sketch.unflatten(1, (-1, KEY_BLOCK))[:, : log_mass.shape[2]].mean(2)[:, None],
+        lambda: found.importance.index_select(1, blocks),
+    )
+    return (pooled + offset).clamp_(max=LARGEST_LOG).exp_(), values, tilts, importance
+
+
+def _compare(sums: LevelSums) -> tuple[Tensor, Tensor]:
+    """Each level's gain, and each row's squared error at that level."""
+    lost, guessed = sums.mass
+
+    def calibrate() -> tuple[Tensor, Tensor]:
+        lean = (sums.tilt / guessed).clamp_(max=LARGEST_LOG).exp_()
+        # A row that skips nothing gives 0 / 0. A guess is of one key's mass, so a block's is the neutral vote.
+        gain = median((lost / (guessed * lean)).nan_to_num_(KEY_BLOCK, KEY_BLOCK), 1)
+        return gain[:, 0], lean.mul_(gain)
+
+    (gain, factor), pull, ceiling = together(
+        calibrate,
+        partial(torch.addcmul, sums.values, sums.mass[..., None], sums.exact, value=-1),
+        lambda: SWAMPED / guessed.clamp(min=1e-30),
+    )
+    factor = factor.fmin(ceiling)
+    miss, total = together(
+        lambda: torch.linalg.vector_norm(torch.addcmul(pull[0], pull[1], factor[..., None], value=-1), dim=-1),
+        lambda: (1 - lost).addcmul_(guessed, factor).clamp_(min=1e-9),
+    )
+    return gain, miss.div_(total).square_()
 
 
 @constant

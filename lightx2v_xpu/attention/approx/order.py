@@ -1,4 +1,6 @@
-"""An order for a video's tokens in which every block, half block and quarter block is a compact box."""
+"""Fixed choices of tokens: an order in which every block, half and quarter is a compact box, and even samples."""
+
+import math
 
 import numpy as np
 import torch
@@ -10,6 +12,7 @@ from lightx2v_xpu.attention.site import Grid
 from lightx2v_xpu.backends.contract import KEY_BLOCK, QUERY_BLOCK, count_blocks
 
 SMALLEST_BOX = 16
+GOLDEN = (math.sqrt(5) - 1) / 2
 # The middle of a 3 x 3 x 3 cube and the six cells that share a face with it.
 FACES = np.abs(np.indices((3, 3, 3)) - 1).sum(0).flatten() <= 1
 
@@ -38,10 +41,23 @@ def compact_order(grid: Grid, device: torch.device) -> Tensor:
 
 
 @constant
+def compact_places(grid: Grid, device: torch.device) -> Tensor:
+    """The place of each token in that order."""
+    return compact_order(grid, device).argsort()
+
+
+@constant
 def touching_blocks(grid: Grid, device: torch.device) -> Tensor:
     """[query blocks, key blocks]: whether, in that order, the key block holds a query's own token or a neighbour."""
-    place = compact_order(grid, torch.device("cpu")).argsort().view(grid).numpy()
+    place = compact_places(grid, torch.device("cpu")).view(grid).numpy()
     table = np.zeros((count_blocks(place.size, QUERY_BLOCK), count_blocks(place.size, KEY_BLOCK)), dtype=bool)
     for neighbour in sliding_window_view(np.pad(place, 1, mode="edge"), grid).reshape(27, *grid)[FACES]:
         table[place // QUERY_BLOCK, neighbour // KEY_BLOCK] = True
     return torch.from_numpy(table).to(device)
+
+
+@constant
+def scattered(count: int, length: int, device: torch.device) -> Tensor:
+    """One place in each of `count` equal stretches, in no step with any grid. The same on every call."""
+    i = np.arange(count)
+    return torch.from_numpy(((i + (i * i * GOLDEN + 0.5) % 1) * length / count).astype(np.int64)).to(device)

@@ -1,21 +1,38 @@
 """One pass over each of Q, K and V: reorder, centre, quantise, and take the statistics that selection needs."""
 
-import functools
-from importlib.util import find_spec
+from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from lightx2v_xpu.attention.approx.order import SMALLEST_BOX, compact_order
-from lightx2v_xpu.attention.approx.replay import constant
+from lightx2v_xpu.attention.approx.fused import fuses
+from lightx2v_xpu.attention.approx.order import SMALLEST_BOX, compact_order, compact_places, scattered
+from lightx2v_xpu.attention.approx.replay import InPlace, constant, together
+from lightx2v_xpu.attention.masks import BlockMap, block_map
 from lightx2v_xpu.attention.site import Grid
 from lightx2v_xpu.backends.contract import KEY_BLOCK, QUERY_BLOCK, Call, Scales, count_blocks, power_of_two, unexpanded
 
 INT8_MAX = 127
 MOMENT_KEYS = 512
-HAS_TRITON = find_spec("triton") is not None
+SKETCH_COLUMNS = 16
+
+
+class Unread(NamedTuple):
+    """A call of one sample, whose Q, K and V only `fill` may read."""
+
+    q: InPlace
+    k: InPlace
+    v: InPlace
+    scale: float
+    mask: Tensor | None
+    causal: bool
+
+    @staticmethod
+    def of(call: Call) -> "Unread":
+        return Unread(InPlace(call.q), InPlace(call.k), InPlace(call.v), call.scale, call.mask, call.causal)
 
 
 class Packed(NamedTuple):
@@ -24,16 +41,18 @@ class Packed(NamedTuple):
     rows: Tensor
     """[H, L, D]. bf16 whatever the input: its range lets a kernel keep one shift for a whole row."""
     means: Tensor
-    """[H, L / SMALLEST_BOX, D], fp32."""
+    """[H, L / SMALLEST_BOX, D]"""
     energy: Tensor
     """[H, L], fp32: each row's weighted sum of squares."""
     int8: Tensor | None
     """[H, L, D], after `rotation`, which changes no product of Q and K."""
     scales: Tensor | None
     """[H, L / rows that share a scale]"""
+    sketch: Tensor | None
+    """[H, L, SKETCH_COLUMNS], after `projection`."""
 
     def block_means(self, block: int) -> Tensor:
-        return self.means.unflatten(1, (-1, block // SMALLEST_BOX)).mean(2)
+        return self.means.unflatten(1, (-1, block // SMALLEST_BOX)).mean(2, dtype=torch.float32)
 
 
 class Packing(NamedTuple):
@@ -50,11 +69,17 @@ class Packing(NamedTuple):
     scale: float
     mask: Tensor | None
     causal: bool
+    blocks: BlockMap
 
     @property
     def order(self) -> Tensor:
         """The caller's row for each packed query."""
         return compact_order(self.grid, self.centre.device)
+
+    @property
+    def sketch(self) -> Tensor:
+        assert self.v.sketch is not None
+        return self.v.sketch
 
     @property
     def masked(self) -> bool:
@@ -64,7 +89,7 @@ class Packing(NamedTuple):
         """[Lq, H], in the caller's order."""
         heads = zip(self.q.rows[:, : self.queries], self.centre * self.scale, strict=True)
         scores = torch.stack([q.float() @ centre for q, centre in heads], dim=1)
-        return torch.empty_like(scores).index_copy_(0, self.order, scores)
+        return scores[compact_places(self.grid, scores.device)]
 
     def as_call(self, int8: bool = False) -> Call:
         q, k, scales = self.q.rows, self.k.rows, None
@@ -82,46 +107,54 @@ class Packing(NamedTuple):
         return Call(q, k, v, self.scale, self.mask, self.causal, scales=scales)
 
 
-def fuses(x: Tensor) -> bool:
-    return HAS_TRITON and x.device.type in ("xpu", "cuda")
+def estimating_dtype(x: Tensor) -> torch.dtype:
+    """Many processors are slow in bf16, and GPUs in fp32."""
+    return torch.float32 if x.is_cpu else torch.bfloat16
 
 
-def pack_call(call: Call, grid: Grid | None, int8: bool, reused: Packing | None = None) -> Packing:
-    """Pack a call of one sample, into the tensors of `reused` if that is given.
+def pack_call(call: Unread, grid: Grid | None, int8: bool) -> Packing:
+    """`grid` reorders the queries, and the keys if they are as many."""
+    q, k, v, scale, mask, causal = call
+    (_, queries, heads, _), keys, device = q.tensor.shape, k.tensor.shape[1], q.tensor.device
+    grid = grid or (1, 1, queries)
+    order = compact_order(grid, device)
+    key_order = order if keys == queries else compact_order((1, 1, keys), device)
 
-    `grid` reorders the queries, and the keys if they are as many.
-    """
-    q, k, v, mask = call.q[0], call.k[0], call.v[0], call.mask
-    if (group := q.shape[1] // k.shape[1]) > 1:
-        k, v = (x.repeat_interleave(group, dim=1) for x in (k, v))
-    grid = grid or (1, 1, len(q))
-    order = compact_order(grid, q.device)
-    key_order = order if len(k) == len(q) else compact_order((1, 1, len(k)), q.device)
-    packed_q, packed_k, packed_v = (
-        reused[:3] if reused else (blank(q, 1 if int8 else 0), blank(k, KEY_BLOCK if int8 else 0), blank(v, 0))
+    def pack(x: InPlace, order: Tensor, scale_rows: int = 0, sketched: bool = False, **moments: Tensor) -> Packed:
+        packed = blank(x.tensor, heads, len(order), scale_rows, sketched)
+        (fill_fused if fuses(x.tensor) else fill)(packed, x, order, **moments)
+        return packed
+
+    def pack_scores() -> tuple[Packed, Packed, Tensor]:
+        # Softmax ignores any vector taken from all keys alike, so a sample's mean serves as well as the true one.
+        variance, centre = torch.var_mean(pack(k, scattered(MOMENT_KEYS, keys, device)).rows.float(), dim=1)
+        # Weighted so, a query's energy is the variance of its products with the keys.
+        packed_q, packed_k = together(
+            partial(pack, q, order, int8 * 1, weights=variance),
+            partial(pack, k, key_order, int8 * KEY_BLOCK, centre=centre),
+        )
+        return packed_q, packed_k, centre
+
+    packed_v, (packed_q, packed_k, centre), blocks = together(
+        partial(pack, v, key_order, sketched=True),
+        pack_scores,
+        lambda: BlockMap(*(x[0] for x in block_map(Call(q.tensor, k.tensor, v.tensor, scale, mask, causal)))),
     )
-    pack = fill_fused if fuses(q) else fill
-    pack(packed_v, v, key_order, None, None)
-    # Softmax ignores any vector taken from all keys alike, so a sample's mean serves as well as the true one.
-    variance, centre = torch.var_mean(k[:: count_blocks(len(k), MOMENT_KEYS) | 1].float(), dim=0)
-    pack(packed_k, k, key_order, centre, None)
-    # Weighted so, a query's energy is the variance of its products with the keys.
-    pack(packed_q, q, order, None, variance)
     if mask is not None and mask.dtype == torch.float16:
         mask = unexpanded(mask).float().expand(mask.shape)
-    return Packing(packed_q, packed_k, packed_v, centre, grid, len(q), len(k), call.scale, mask, call.causal)
+    return Packing(packed_q, packed_k, packed_v, centre, grid, queries, keys, scale, mask, causal, blocks)
 
 
-def blank(x: Tensor, scale_rows: int) -> Packed:
-    """Room for `x`, [L, H, D], with one int8 scale for every `scale_rows` rows, or no int8 copy if that is 0."""
-    tokens, heads, dim = x.shape
-    length = count_blocks(tokens, QUERY_BLOCK) * QUERY_BLOCK
+def blank(x: Tensor, heads: int, tokens: int, scale_rows: int, sketched: bool) -> Packed:
+    """Room for tokens of `x`, with one int8 scale for every `scale_rows` rows, or no int8 copy if that is 0."""
+    dim, length = x.shape[-1], count_blocks(tokens, QUERY_BLOCK) * QUERY_BLOCK
     return Packed(
         x.new_empty(heads, length, dim, dtype=torch.bfloat16),
-        x.new_empty(heads, length // SMALLEST_BOX, dim, dtype=torch.float32),
+        x.new_empty(heads, length // SMALLEST_BOX, dim, dtype=estimating_dtype(x)),
         x.new_empty(heads, length, dtype=torch.float32),
         x.new_empty(heads, length, dim, dtype=torch.int8) if scale_rows else None,
         x.new_empty(heads, length // scale_rows, dtype=torch.float32) if scale_rows else None,
+        x.new_empty(heads, length, SKETCH_COLUMNS, dtype=estimating_dtype(x)) if sketched else None,
     )
 
 
@@ -132,9 +165,20 @@ def rotation(dim: int, device: torch.device) -> Tensor:
     It spreads a large channel over the rest, which would otherwise share a few of int8's steps.
     """
     mixed = _mixed_channels(dim)
-    hadamard = functools.reduce(np.kron, [np.array([[1, 1], [1, -1]])] * (mixed.bit_length() - 1))
+    hadamard = reduce(np.kron, [np.array([[1, 1], [1, -1]])] * (mixed.bit_length() - 1))
     groups = torch.from_numpy(np.kron(np.eye(dim // mixed, dtype=np.int8), hadamard)).to(device)
     return (_signs(dim, device)[:, None] * groups).bfloat16()
+
+
+@constant
+def projection(dim: int, device: torch.device) -> Tensor:
+    """[D, SKETCH_COLUMNS]: each column sums adjacent channels with random signs, which keeps a length on average."""
+    column = torch.arange(dim, device=device) // (tile_width(dim) // SKETCH_COLUMNS)
+    return _signs(dim, device)[:, None] * F.one_hot(column, SKETCH_COLUMNS)
+
+
+def tile_width(dim: int) -> int:
+    return max(power_of_two(dim), SKETCH_COLUMNS)
 
 
 @constant
@@ -147,15 +191,20 @@ def _mixed_channels(dim: int) -> int:
     return dim & -dim
 
 
-def fill(packed: Packed, x: Tensor, order: Tensor, centre: Tensor | None, weights: Tensor | None) -> None:
+def fill(
+    packed: Packed, source: InPlace, order: Tensor, centre: Tensor | None = None, weights: Tensor | None = None
+) -> None:
     """A head at a time, so that the intermediate values stay in cache."""
     order = torch.cat((order, order[-1].expand(packed.rows.shape[1] - len(order))))
-    for h in range(x.shape[1]):
-        ordered = x[:, h].index_select(0, order)
+    x, heads = source.tensor[0], len(packed.rows)
+    for h in range(heads):
+        ordered = x[:, h * x.shape[1] // heads].index_select(0, order)
         rows = ordered.float()
         packed.rows[h] = ordered if centre is None else rows.sub_(centre[h])
-        torch.mean(rows.unflatten(0, (-1, SMALLEST_BOX)), 1, out=packed.means[h])
+        packed.means[h] = rows.unflatten(0, (-1, SMALLEST_BOX)).mean(1)
         packed.energy[h] = rows.norm(dim=1).square_() if weights is None else rows.square() @ weights[h]
+        if packed.sketch is not None:
+            packed.sketch[h] = rows @ projection(x.shape[2], x.device)
         if packed.int8 is not None and packed.scales is not None:
             groups = (packed.rows[h] @ rotation(x.shape[2], x.device)).float().view(packed.scales.shape[1], -1)
             steps = groups.abs().amax(1).clamp(min=1e-30) / INT8_MAX
@@ -163,13 +212,16 @@ def fill(packed: Packed, x: Tensor, order: Tensor, centre: Tensor | None, weight
             packed.scales[h] = steps * _mixed_channels(x.shape[2]) ** -0.5
 
 
-def fill_fused(packed: Packed, x: Tensor, order: Tensor, centre: Tensor | None, weights: Tensor | None) -> None:
-    from lightx2v_xpu.attention.approx.fused import pack_block
+def fill_fused(
+    packed: Packed, source: InPlace, order: Tensor, centre: Tensor | None = None, weights: Tensor | None = None
+) -> None:
+    from lightx2v_xpu.attention.approx.fused.tokens import pack_block
 
-    heads, length, dim = packed.rows.shape
+    x, (heads, length, dim) = source.tensor, packed.rows.shape
     with torch.accelerator.device_index(x.device.index):
         pack_block[(length // KEY_BLOCK * heads,)](
-            x, order, centre, weights, _signs(dim, x.device), *packed, x.stride(), len(order), length, heads,
-            D=dim, BLOCK_D=power_of_two(dim), ROWS=KEY_BLOCK, BOX=SMALLEST_BOX, INT8_MAX=INT8_MAX,
+            x, source.shift, order, centre, weights, _signs(dim, x.device), *packed, x.stride()[1:], len(order), length,
+            heads, heads // x.shape[2],
+            D=dim, BLOCK_D=tile_width(dim), ROWS=KEY_BLOCK, BOX=SMALLEST_BOX, INT8_MAX=INT8_MAX, COLUMNS=SKETCH_COLUMNS,
             MIXED=_mixed_channels(dim), SCALE_EACH_ROW=packed.scales is not None and packed.scales.shape[1] == length,
         )  # fmt: skip

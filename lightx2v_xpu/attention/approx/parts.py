@@ -1,4 +1,6 @@
-"""Cutting a call into parts by rows or keys, and putting the parts' results together."""
+"""Cutting a call into parts by rows, keys or heads, and putting the parts' results together."""
+
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -7,6 +9,12 @@ from lightx2v_xpu.backends.contract import Call, Result, unexpanded
 
 Index = slice | Tensor
 ALL = slice(None)
+CHUNK_ELEMENTS = {"cpu": 2**21, "gpu": 2**26}
+
+
+def head_chunks(x: Tensor, elements_per_head: int) -> Iterator[slice]:
+    step = max(CHUNK_ELEMENTS["cpu" if x.is_cpu else "gpu"] // elements_per_head, 1)
+    return (slice(h, h + step) for h in range(0, len(x), step))
 
 
 def select(call: Call, *, batch: slice = ALL, rows: Index = ALL, keys: Index = ALL) -> Call:

@@ -1,6 +1,7 @@
 """Spending the budget: the precision, and for each head the sparsity, that together take the least time."""
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -8,14 +9,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightx2v_xpu.attention.approx.forecast import Forecast
-from lightx2v_xpu.attention.approx.replay import constant
+from lightx2v_xpu.attention.approx.replay import constant, together
 
 # The time of a listed block, relative to exact attention, whose tiles on NVIDIA are taller.
 INT8_TIME = 0.8
 PLAIN_TIME = {"cuda": 1.13}
 # The squared error of rounding the packed tensors and the output to bf16.
 ROUNDING = 0.004**2
-PRICES = 160
+PRICES = 256
 
 
 class Outline(NamedTuple):
@@ -25,15 +26,23 @@ class Outline(NamedTuple):
     density: float
     error: float
     """As forecast."""
+    floor: float
+    """The part of it that no block can mend."""
     time: float
     """Relative to exact attention; infinite if no plan stays within the error."""
+
+    def lowered(self, measured: float, wanted: float) -> float:
+        """The error to plan for, if skipped blocks are the reason that a higher one than `wanted` was `measured`."""
+        floor = min(self.floor, wanted) ** 2
+        return math.sqrt(floor + max(self.error**2 - floor, 0) * (wanted**2 - floor) / (measured**2 - floor))
 
 
 class Plan(NamedTuple):
     levels: Tensor
-    """[H]: each head's column in the forecast. The next two are its entries there."""
+    """[H]: each head's column in the forecast. The next three are its entries there."""
     threshold: Tensor
     gain: Tensor
+    skipped: Tensor
     figures: Tensor
 
     def outline(self) -> Outline:
@@ -49,29 +58,40 @@ class Plan(NamedTuple):
 
 def cheapest(forecast: Forecast, error: Tensor | float, precisions: tuple[bool, ...]) -> Plan:
     """The fastest plan expected to stay within the relative `error`. `precisions` says whether each is int8."""
-    int8, prices = _choices(precisions, forecast.error.device)
-    floor = int8 * forecast.int8_error + ROUNDING
-    budget = error**2 - floor
+    int8, block_time, prices, heads = _choices(precisions, len(forecast.error), forecast.error.device)
 
-    # At one price for all heads, no head can save a block more cheaply than another.
-    offers = torch.addcmul(forecast.error, prices * error**2, forecast.skipped, value=-1).argmin(-1)
-    affordable = _at(forecast.error, offers).sum(1) <= budget[:, None]
-    levels = offers[affordable[:, 1:].sum(1)]
+    def by_price() -> tuple[Tensor, Tensor]:
+        """At one price for all heads, no head can save a block more cheaply than another."""
+        offers = torch.addcmul(forecast.error, prices, forecast.skipped, value=-1).argmin(-1)
+        return offers, _at(forecast.error, offers).sum(1)
 
-    # What is left over goes to the one head that can do most with it.
-    spent, saved = _at(forecast.error, levels), _at(forecast.skipped, levels)
-    within = forecast.error - spent[..., None] <= (budget - spent.sum(1))[:, None, None]
-    further, level = (forecast.skipped - saved[..., None]).where(within, -1).max(2)
-    head = further.argmax(1, keepdim=True)
-    levels.scatter_(1, head, level.gather(1, head))
+    def room() -> tuple[Tensor, Tensor]:
+        floor = int8 * forecast.int8_error + ROUNDING
+        return floor, error**2 - floor
 
-    density, expected = 1 - _at(forecast.skipped, levels).sum(1), floor + _at(forecast.error, levels).sum(1)
-    possible = (budget > 0) & (forecast.error.sum() < math.inf)
-    plain_time = PLAIN_TIME.get(int8.device.type, 1)
-    time = (density * (plain_time + (INT8_TIME - plain_time) * int8)).where(possible, math.inf)
+    (offers, totals), (floor, budget), table = together(by_price, room, partial(torch.stack, forecast[:4]))
+
+    def spend() -> Tensor:
+        levels = offers.index_select(0, torch.searchsorted(totals[1:], budget, right=True))
+        # What is left over goes to the one head that can do most with it.
+        saved, spent = _at(table[2:], levels)
+        within = forecast.error <= (spent + (budget - spent.sum(1))[:, None])[..., None]
+        further, level = (forecast.skipped * within).max(2)
+        return level.where(heads == (further - saved).argmax(1, keepdim=True), levels)
+
+    levels, possible = together(spend, lambda: (budget > 0) & (forecast.error.sum() < math.inf))
+    entries = _at(table, levels)
+    saved, spent = entries[2:].sum(2)
+    time = torch.addcmul(block_time, block_time, saved, value=-1).masked_fill_(~possible, math.inf)
     best = time.argmin(0, keepdim=True)
-    levels, figures = levels[best], torch.stack((int8, density, expected.sqrt(), time), dim=1)[best]
-    return Plan(levels[0], _at(forecast.threshold, levels)[0], _at(forecast.gain, levels)[0], figures[0])
+    (threshold, gain, skipped, _), chosen, figures = together(
+        lambda: entries.index_select(1, best)[:, 0],
+        lambda: levels.index_select(0, best)[0],
+        lambda: torch.stack((int8, 1 - saved, (floor + spent).sqrt_(), floor.sqrt(), time), dim=1).index_select(
+            0, best
+        )[0],
+    )
+    return Plan(chosen, threshold, gain, skipped, figures)
 
 
 def tighter(forecast: Forecast, error: float, plan: Plan, int8: bool) -> Plan:
@@ -82,12 +102,14 @@ def tighter(forecast: Forecast, error: float, plan: Plan, int8: bool) -> Plan:
 
 
 def _at(table: Tensor, levels: Tensor) -> Tensor:
-    """The entries of `table` [H, levels] for each row of `levels` [n, H]."""
-    return table.T.gather(0, levels)
+    """The entries of `table` [..., H, levels] for each row of `levels` [n, H]."""
+    return table.mT.gather(-2, levels.expand(*table.shape[:-2], -1, -1))
 
 
 @constant
-def _choices(precisions: tuple[bool, ...], device: torch.device) -> tuple[Tensor, Tensor]:
-    """The precisions, and every price worth trying: what skipping a block is worth, relative to the budget."""
-    prices = F.pad(torch.logspace(-4, 3, PRICES, dtype=torch.float32, device=device), (1, 0))
-    return torch.tensor(precisions, dtype=torch.float32, device=device), prices[:, None, None]
+def _choices(precisions: tuple[bool, ...], heads: int, device: torch.device) -> tuple[Tensor, ...]:
+    """The precisions, a block's time in each, every price worth trying for a skipped block, and the heads."""
+    times = [INT8_TIME if int8 else PLAIN_TIME.get(device.type, 1) for int8 in precisions]
+    prices = F.pad(torch.logspace(-9, 3, PRICES, dtype=torch.float32, device=device), (1, 0))
+    int8, block_time = torch.tensor((precisions, times), dtype=torch.float32, device=device)
+    return int8, block_time, prices[:, None, None], torch.arange(heads, device=device)

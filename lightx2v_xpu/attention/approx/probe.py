@@ -1,12 +1,9 @@
 """A few rows against every key, through the same kernel as the rest."""
 
-import math
-
-import numpy as np
 import torch
 from torch import Tensor
 
-from lightx2v_xpu.attention.approx.parts import lse_of, rows_of, share
+from lightx2v_xpu.attention.approx.parts import lse_of, rows_of
 from lightx2v_xpu.attention.approx.replay import constant
 from lightx2v_xpu.backends.contract import (
     KEY_BLOCK,
@@ -22,14 +19,6 @@ from lightx2v_xpu.backends.contract import (
 
 # A GPU needs about this many query blocks at once to be busy; the keys are split to make them up.
 BUSY_TILES = {"cpu": 1, "gpu": 256}
-GOLDEN = (math.sqrt(5) - 1) / 2
-
-
-@constant
-def scattered(count: int, length: int, device: torch.device) -> Tensor:
-    """One place in each of `count` equal stretches, in no step with any grid. The same on every call."""
-    i = np.arange(count)
-    return torch.from_numpy(((i + (i * i * GOLDEN + 0.5) % 1) * length / count).astype(np.int64)).to(device)
 
 
 def mask_rows(call: Call, rows: Tensor) -> Tensor | None:
@@ -63,8 +52,9 @@ def attend_rows(backend: Backend, call: Call, rows: Tensor) -> Result:
     q, k, v = map(repeated, (rows_of(call.q, rows), call.k, call.v))
     blocks = BlockList(index.expand(shape), counts.expand(shape))
     parts = backend.run(Call(q, k, v, call.scale, None if mask is None else repeated(mask), False, blocks, scales))
-    whole = parts._replace(lse=lse_of(parts).logcumsumexp(0)[-1:])
-    return whole._replace(out=(parts.out * share(parts, whole)[..., None]).sum(0, keepdim=True))
+    weights = lse_of(parts).softmax(0).nan_to_num_(0)
+    out = (parts.out * weights[..., None]).sum(0, keepdim=True)
+    return Result(out, lse_of(parts).logsumexp(0, keepdim=True) if call.need_lse else None)
 
 
 @constant

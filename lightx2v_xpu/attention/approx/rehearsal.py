@@ -1,137 +1,130 @@
 """For sampled rows: what the blocks that each level would skip add to a row, in truth and by their stand-ins.
 
-Values are projected on a few random directions, which keeps the size of an error on average. A sum's first
-column is the mass, and the rest are the projected values.
+Values are taken in the few columns of V's sketch.
 """
 
 from typing import NamedTuple
 
-import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from lightx2v_xpu.attention.approx.packing import Packing, fuses
+from lightx2v_xpu.attention.approx.fused import MAX_PRODUCT_DIM, fuses
+from lightx2v_xpu.attention.approx.packing import SKETCH_COLUMNS, Packing, tile_width
+from lightx2v_xpu.attention.approx.parts import head_chunks
 from lightx2v_xpu.attention.approx.probe import mask_rows
-from lightx2v_xpu.attention.approx.replay import constant
-from lightx2v_xpu.attention.approx.survey import estimating_dtype, head_chunks
 from lightx2v_xpu.backends.contract import KEY_BLOCK, count_blocks, power_of_two
 
-COLUMNS = 16
 FUSED_ROWS, FUSED_BLOCKS = 64, 8
 # Four warps would use Hopper's wgmma, and ptxas 12.8 miscompiles these narrow products into a read out of bounds.
 FUSED_WARPS = 2
-# Wider tiles would not fit the shared memory of a desktop GPU.
-FUSED_HEAD_DIM = 128
 
 
 class BlockSums(NamedTuple):
-    true: Tensor
-    """[H, R, blocks, COLUMNS]: each key block's part in each row."""
-    means: Tensor
-    """[H, blocks, COLUMNS]: each key block's mean."""
+    log_mass: Tensor
+    """[H, R, blocks], fp32: the log-sum-exp of a row's scores in each key block."""
+    values: Tensor
+    """[H, R, blocks, columns]: its attention within that block."""
+
+
+class Blocks(NamedTuple):
+    """All are [H, R, blocks], and the values have columns besides."""
+
+    true_mass: Tensor
+    true_values: Tensor
+    guessed_mass: Tensor
+    guessed_values: Tensor
+    """The same for all rows, so R is 1."""
+    tilts: Tensor
+    """How far the row's own score for the block's mean key lies above that of its query block's mean."""
+    importance: Tensor
 
 
 class LevelSums(NamedTuple):
-    """In fp32."""
+    """Over the blocks that each level skips, in fp32."""
 
+    mass: Tensor
+    """[2, H, R, levels]: true, and guessed."""
+    values: Tensor
+    """[2, H, R, levels, columns], weighted by those masses."""
+    tilt: Tensor
+    """[H, R, levels], weighted by the guessed masses."""
     exact: Tensor
-    """[H, R, 1, COLUMNS]: over all blocks."""
-    lost: Tensor
-    """[H, R, levels, COLUMNS]: over the skipped ones."""
-    guess: Tensor
-    """The same, as the stand-ins have it."""
+    """[H, R, 1, columns]: the true values over all blocks."""
 
 
-def block_sums(packing: Packing, rows: Tensor, lse: Tensor) -> BlockSums:
-    """Of `rows` [R], whose log-sum-exp is `lse` [H, R]."""
-    heads, length, dim = packing.k.rows.shape
-    directions = _directions(heads, dim, estimating_dtype(rows), rows.device)
-    count = count_blocks(packing.keys, KEY_BLOCK)
-    sums = BlockSums(
-        directions.new_empty(heads, len(rows), count, COLUMNS), directions.new_empty(heads, count, COLUMNS)
-    )
-    if fuses(rows) and not packing.masked and dim <= FUSED_HEAD_DIM:
-        fill_blocks_fused(sums, packing, rows, directions, lse)
-    else:
-        for part in head_chunks(lse, max(len(rows), dim) * length):
-            fill_blocks(sums, packing, rows, directions, part)
+def block_sums(packing: Packing, rows: Tensor) -> BlockSums:
+    """Of the packed `rows` [R]."""
+    heads, _, dim = packing.k.rows.shape
+    shape = (heads, len(rows), count_blocks(packing.keys, KEY_BLOCK))
+    sums = BlockSums(packing.centre.new_empty(shape), packing.sketch.new_empty(*shape, SKETCH_COLUMNS))
+    fused = fuses(rows) and not packing.masked and dim <= MAX_PRODUCT_DIM
+    (fill_blocks_fused if fused else fill_blocks)(sums, packing, rows)
     return sums
 
 
-def level_sums(sums: BlockSums, masses: Tensor, importance: Tensor, threshold: Tensor) -> LevelSums:
-    """`masses` and `importance` are [H, R, blocks]. A level skips what is below its `threshold`, [H, levels]."""
-    (heads, rows, count), levels = masses.shape, threshold.shape[1]
-    found = LevelSums(masses.new_empty(heads, rows, 1, COLUMNS), *masses.new_empty(2, heads, rows, levels, COLUMNS))
-    if fuses(masses):
-        fill_levels_fused(found, sums, masses, importance, threshold)
-    else:
-        for part in head_chunks(masses, rows * levels * count):
-            fill_levels(found, sums, masses, importance, threshold, part)
+def level_sums(blocks: Blocks, threshold: Tensor) -> LevelSums:
+    """A level skips the blocks whose importance is below its `threshold`, [H, levels]."""
+    shape = (2, *blocks.importance.shape[:2], threshold.shape[1])
+    sizes = (shape, (*shape, SKETCH_COLUMNS), shape[1:], (*shape[1:3], 1, SKETCH_COLUMNS))
+    found = LevelSums(*map(threshold.new_empty, sizes))
+    (fill_levels_fused if fuses(threshold) else fill_levels)(found, blocks, threshold)
     return found
 
 
-def fill_blocks(sums: BlockSums, packing: Packing, rows: Tensor, directions: Tensor, heads: slice) -> None:
-    dtype, count = directions.dtype, sums.means.shape[1]
-    keys, lowest = packing.keys, torch.finfo(dtype).min
-    k, v = (x.rows[heads, : count * KEY_BLOCK].to(dtype) for x in (packing.k, packing.v))
-    sketch = v @ directions[heads]
-    sketch[..., 0] = 1
-    sketch = sketch.view(-1, KEY_BLOCK, COLUMNS)
-
-    # With rows outermost, the blocks of all heads form one batch for the second product, with no copy.
-    s = k.new_empty(len(rows), *k.shape[:2])
-    torch.bmm(packing.q.rows[heads, rows].to(dtype) * packing.scale, k.mT, out=s.transpose(0, 1))
-    s[..., keys:] = lowest
-    mask = mask_rows(packing.as_call(), rows[:, None].expand(-1, len(directions)))
-    if mask is not None:
-        mask = mask[0, heads].transpose(0, 1)
-        s[..., :keys] = (
-            s[..., :keys].where(mask, lowest) if mask.dtype == torch.bool else (s[..., :keys] + mask).clamp(min=lowest)
-        )
-    by_block = s.softmax(-1).view(len(rows), -1, KEY_BLOCK).transpose(0, 1) @ sketch
-    sums.true[heads] = by_block.unflatten(0, (-1, count)).transpose(1, 2)
-    sums.means[heads] = sketch.mean(1).unflatten(0, (-1, count))
+def fill_blocks(sums: BlockSums, packing: Packing, rows: Tensor) -> None:
+    dtype, count, keys = sums.values.dtype, sums.values.shape[2], packing.keys
+    lowest, (all_heads, length, dim) = torch.finfo(dtype).min, packing.k.rows.shape
+    masks = mask_rows(packing.as_call(), rows[:, None].expand(-1, all_heads))
+    for heads in head_chunks(sums.values, max(len(rows), dim) * length):
+        k, sketch = (x[heads, : count * KEY_BLOCK].to(dtype) for x in (packing.k.rows, packing.sketch))
+        # With rows outermost, the blocks of all heads form one batch for the second product, with no copy.
+        s = k.new_empty(len(rows), *k.shape[:2])
+        torch.bmm(packing.q.rows[heads, rows].to(dtype) * packing.scale, k.mT, out=s.transpose(0, 1))
+        s[..., keys:] = lowest
+        if masks is not None:
+            mask, real = masks[0, heads].transpose(0, 1), s[..., :keys]
+            real.copy_(real.where(mask, lowest) if mask.dtype == torch.bool else (real + mask).clamp(min=lowest))
+        s = s.unflatten(2, (count, KEY_BLOCK))
+        top = s.amax(-1, keepdim=True)
+        total = s.sub_(top).exp_().sum(-1, keepdim=True, dtype=torch.float32)
+        sums.log_mass[heads] = (top + total.log())[..., 0].transpose(0, 1)
+        by_block = s.flatten(1, 2).transpose(0, 1) @ sketch.reshape(-1, KEY_BLOCK, SKETCH_COLUMNS)
+        sums.values[heads] = by_block.unflatten(0, (-1, count)).transpose(1, 2) / total.transpose(0, 1)
 
 
-def fill_blocks_fused(sums: BlockSums, packing: Packing, rows: Tensor, directions: Tensor, lse: Tensor) -> None:
-    from lightx2v_xpu.attention.approx.fused import sum_blocks
+def fill_blocks_fused(sums: BlockSums, packing: Packing, rows: Tensor) -> None:
+    from lightx2v_xpu.attention.approx.fused.blocks import sum_blocks
 
-    q, k, v = packing.q.rows, packing.k.rows, packing.v.rows
+    q, k, count = packing.q.rows, packing.k.rows, sums.values.shape[2]
     heads, length, dim = k.shape
     with torch.accelerator.device_index(k.device.index):
-        sum_blocks[count_blocks(len(rows), FUSED_ROWS), count_blocks(sums.means.shape[1], FUSED_BLOCKS), heads](
-            q, k, v, rows, directions, lse, *sums, *lse.stride(), len(rows), q.shape[1], length, packing.keys,
-            packing.scale, D=dim, BLOCK_D=max(power_of_two(dim), 16), ROWS=FUSED_ROWS, KEYS=KEY_BLOCK,
-            BLOCKS=FUSED_BLOCKS, COLUMNS=COLUMNS, num_warps=FUSED_WARPS, num_stages=2,
+        sum_blocks[count_blocks(len(rows), FUSED_ROWS), count_blocks(count, FUSED_BLOCKS), heads](
+            q, k, packing.sketch, rows, *sums, len(rows), q.shape[1], length, packing.keys, packing.scale,
+            D=dim, BLOCK_D=tile_width(dim), ROWS=FUSED_ROWS, KEYS=KEY_BLOCK, BLOCKS=FUSED_BLOCKS,
+            COLUMNS=SKETCH_COLUMNS, num_warps=FUSED_WARPS, num_stages=2,
         )  # fmt: skip
 
 
-def fill_levels(
-    found: LevelSums, sums: BlockSums, masses: Tensor, importance: Tensor, threshold: Tensor, heads: slice
-) -> None:
-    true = sums.true[heads]
-    skip = true.new_empty(*true.shape[:2], threshold.shape[1], true.shape[2])
-    torch.lt(importance[heads, :, None], threshold[heads, None, :, None], out=skip)
-    found.exact[heads] = true.sum(2, keepdim=True, dtype=torch.float32)
-    found.lost[heads] = skip @ true
-    guess = skip.mul_(masses[heads, :, None].to(skip.dtype)).flatten(1, 2) @ sums.means[heads]
-    found.guess[heads] = guess.unflatten(1, skip.shape[1:3])
+def fill_levels(found: LevelSums, blocks: Blocks, threshold: Tensor) -> None:
+    for heads in head_chunks(threshold, blocks.importance[0].numel() * threshold.shape[1]):
+        part = Blocks(*(x[heads] for x in blocks))
+        skip = part.importance[:, :, None] < threshold[heads, None, :, None]
+        true, guessed = (skip * mass[:, :, None] for mass in (part.true_mass, part.guessed_mass))
+        found.mass[:, heads] = torch.stack((true.sum(-1), guessed.sum(-1)))
+        found.values[0, heads] = true @ part.true_values.float()
+        found.values[1, heads] = (guessed.flatten(1, 2) @ part.guessed_values[:, 0].float()).unflatten(
+            1, skip.shape[1:3]
+        )
+        found.exact[heads] = part.true_mass[:, :, None] @ part.true_values.float()
+        found.tilt[heads] = (guessed @ part.tilts[..., None])[..., 0]
 
 
-def fill_levels_fused(found: LevelSums, sums: BlockSums, masses: Tensor, importance: Tensor, threshold: Tensor) -> None:
-    from lightx2v_xpu.attention.approx.fused import sum_levels
+def fill_levels_fused(found: LevelSums, blocks: Blocks, threshold: Tensor) -> None:
+    from lightx2v_xpu.attention.approx.fused.blocks import sum_levels
 
-    (heads, rows, count), levels = masses.shape, threshold.shape[1]
-    with torch.accelerator.device_index(masses.device.index):
+    (heads, rows, count), levels = blocks.importance.shape, threshold.shape[1]
+    with torch.accelerator.device_index(threshold.device.index):
         sum_levels[rows, heads](
-            *sums, masses.contiguous(), importance.contiguous(), threshold.contiguous(), *found, count,
-            LEVELS=levels, BLOCK_L=max(power_of_two(levels + 1), 16), BLOCKS=128, COLUMNS=COLUMNS,
+            *(x.contiguous() for x in (*blocks, threshold)), *found, count, LEVELS=levels,
+            BLOCK_L=max(power_of_two(levels + 1), 16), BLOCKS=64, COLUMNS=SKETCH_COLUMNS, num_warps=FUSED_WARPS,
         )  # fmt: skip
-
-
-@constant
-def _directions(heads: int, dim: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """[H, D, COLUMNS]: each channel goes, with a random sign, to one column after the first."""
-    signs = torch.from_numpy(np.random.default_rng(0).choice([-1, 1], (heads, dim, 1)))
-    return (signs * F.one_hot(torch.arange(dim, device="cpu") % (COLUMNS - 1) + 1, COLUMNS)).to(device, dtype)

@@ -1,13 +1,14 @@
 """Planning is some 250 small operations, and a large NVIDIA GPU finishes them sooner than Python issues them.
 
-When a call repeats the shapes of the one before, as a model's layers do, its planning is recorded as a CUDA graph
-and replayed from then on. One graph is kept, with the memory that it works in. Everywhere else, planning simply runs.
+When a call repeats the shapes of the one before, as a model's layers do, its stages are recorded as CUDA graphs and
+replayed from then on. One call's graphs are kept, with the memory that they work in. Elsewhere, a stage simply runs.
 """
 
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import lru_cache, wraps
 from typing import Any, NamedTuple, TypeVar
 
@@ -24,41 +25,102 @@ LARGEST_INPUTS = 1 / 160
 REPEATS_TO_REPLACE = 16
 
 
+@dataclass(frozen=True)
+class InPlace:
+    """An input too large to copy into a graph. Only a kernel that adds `shift` to its address may read it."""
+
+    tensor: Tensor
+    shift: Tensor | None = None
+    """In a graph: how many elements beyond `tensor` the present call's lies, which is a multiple of 16 bytes."""
+
+
 class Graph(NamedTuple):
     replay: Callable[[], None]
-    staged: Any
     result: Any
     constants: list[Any]
 
 
+class Slots:
+    """The memory that a graph reads its inputs from. Tensors whose id is in `lasting` are their own slots."""
+
+    def __init__(self, inputs: Any, device: torch.device, lasting: set[int]) -> None:
+        leaves = _leaves(inputs)
+        self._copies = {
+            i: torch.empty(x.shape, dtype=x.dtype, device=device)
+            for i, x in enumerate(leaves)
+            if isinstance(x, Tensor) and id(x) not in lasting
+        }
+        self._addresses = {i: x.tensor.data_ptr() for i, x in enumerate(leaves) if isinstance(x, InPlace)}
+        self._shifts = torch.zeros(len(self._addresses), dtype=torch.int64, device=device)
+
+    def stand_in(self, inputs: Any) -> Any:
+        """`inputs`, as a graph is to read them."""
+        leaves, structure = pytree.tree_flatten(inputs)
+        moved = {i: InPlace(leaves[i].tensor, shift) for i, shift in zip(self._addresses, self._shifts, strict=True)}
+        return structure.unflatten([(self._copies | moved).get(i, leaf) for i, leaf in enumerate(leaves)])
+
+    def fill(self, inputs: Any) -> None:
+        leaves = _leaves(inputs)
+        for i, slot in self._copies.items():
+            slot.copy_(leaves[i], non_blocking=True)
+        if self._addresses:
+            tensors = ((leaves[i].tensor, address) for i, address in self._addresses.items())
+            shifts = [(x.data_ptr() - address) // x.itemsize for x, address in tensors]
+            self._shifts.copy_(torch.tensor(shifts, device="cpu"), non_blocking=True)
+
+
 class Recording(NamedTuple):
     constants: list[Any]
-    depth: int = 0
-    """How many side streams are taken."""
+    branch: tuple[int, ...] = ()
+    """Which function of each open `together` is running."""
+
+
+class Graphs:
+    """Runs the stages of one call. With no `stream` they simply run."""
+
+    def __init__(self, stream: torch.cuda.Stream | None = None) -> None:
+        self._stream = stream
+        self._stages: dict[Callable[[Any], Any], tuple[Slots, Graph]] = {}
+
+    def run(self, function: Callable[[U], T], inputs: U) -> T:
+        """`function(inputs)`, which must never wait for the device. The result lasts until it is run again."""
+        if function in self._stages:
+            slots, graph = self._stages[function]
+            slots.fill(inputs)
+        elif self._stream is not None and _is_alone() and _caches_memory(self._stream):
+            lasting = {id(leaf) for _, earlier in self._stages.values() for leaf in _leaves(earlier.result)}
+            slots = Slots(inputs, self._stream.device, lasting)
+            slots.fill(inputs)
+            graph = _record(function, slots.stand_in(inputs), self._stream)
+            self._stages[function] = slots, graph
+        else:
+            return function(inputs)
+        graph.replay()
+        result: T = graph.result
+        return result
 
 
 class Store:
-    """The one graph, and when to record another. A call in progress takes the graph out."""
+    """The graphs of one call, and when to record another's. A call in progress takes them out."""
 
     def __init__(self) -> None:
-        self._idle: dict[Hashable, Graph] = {}
+        self._idle: dict[Hashable, Graphs] = {}
         self._latest: Hashable = None
         self._repeats = 0
 
-    def take(self, key: Hashable) -> Graph | None:
+    def take(self, key: Hashable) -> Graphs | None:
         self._latest, self._repeats = key, self._repeats + 1 if key == self._latest else 0
         return self._idle.pop(key, None)
 
-    def put(self, key: Hashable, graph: Graph) -> None:
-        self._idle = {key: graph}
+    def put(self, key: Hashable, graphs: Graphs) -> None:
+        self._idle = {key: graphs}
 
     def due(self) -> bool:
-        """Another thread's work on the GPU could break a recording, so only a thread that is alone makes one."""
-        alone = all(thread.daemon or thread is threading.current_thread() for thread in threading.enumerate())
-        return alone and self._repeats >= (REPEATS_TO_REPLACE if self._idle else 1)
+        return self._repeats >= (REPEATS_TO_REPLACE if self._idle else 1)
 
 
 _store = Store()
+_streams: dict[Hashable, torch.cuda.Stream] = {}
 _recording: ContextVar[Recording | None] = ContextVar("recording", default=None)
 
 
@@ -76,52 +138,41 @@ def constant(make: Callable[..., T]) -> Callable[..., T]:
     return get
 
 
-def together(first: Callable[[], T], second: Callable[[], U]) -> tuple[T, U]:
-    """Both results. In a graph the two run side by side, so that small operations hide behind large ones."""
+def together(*functions: Callable[[], Any]) -> tuple[Any, ...]:
+    """Their results. In a graph they run side by side, and the first, which should be the largest, gives way."""
     if (recording := _recording.get()) is None:
-        return first(), second()
+        return tuple(function() for function in functions)
     main = torch.cuda.current_stream()
-    fork = _side_stream(main.device, recording.depth + 1)
-    fork.wait_stream(main)
-    with torch.cuda.stream(fork):
-        other = second()
-    token = _recording.set(recording._replace(depth=recording.depth + 1))
+    branches = [(*recording.branch, i) for i in range(len(functions))]
+    streams = [main, *(_side_stream(main.device, branch) for branch in branches[1:])]
+    for fork in streams[1:]:
+        fork.wait_stream(main)
+    results = []
     try:
-        return first(), other
+        for function, branch, stream in zip(functions, branches, streams, strict=True):
+            _recording.set(recording._replace(branch=branch))
+            with torch.cuda.stream(stream):
+                results.append(function())
     finally:
-        main.wait_stream(fork)
-        _recording.reset(token)
+        _recording.set(recording)
+        for fork in streams[1:]:
+            main.wait_stream(fork)
+    return tuple(results)
 
 
 @contextmanager
-def replayed(stage: Callable[..., U], function: Callable[[U], T], *arguments: Any) -> Iterator[T]:
-    """`function(stage(None, *arguments))`. The result is valid inside the block only.
-
-    Only `function` is recorded, and it must never wait for the device. With a graph, `stage` is given what the graph
-    reads in place of None. It may fill those tensors; any others that it returns are copied to them.
-    """
-    leaves = _leaves(arguments)
-    if (stream := _stream_for([leaf for leaf in leaves if isinstance(leaf, Tensor)])) is None:
-        yield function(stage(None, *arguments))
+def graphs_for(inputs: Any) -> Iterator[Graphs]:
+    """The graphs of a call whose stages are fixed by the layout of the tensors in its `inputs`, and by the rest."""
+    leaves = _leaves(inputs)
+    tensors = [x.tensor if isinstance(x, InPlace) else x for x in leaves if isinstance(x, (InPlace, Tensor))]
+    if (stream := _stream_for(tensors)) is None:
+        yield Graphs()
         return
-
-    shapes = ((leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else leaf for leaf in leaves)
-    key = (function, stream, torch.is_inference_mode_enabled(), *shapes)
-    graph = _store.take(key)
-    staged = stage(graph and graph.staged, *arguments)
-    if graph is not None:
-        for target, source in zip(_leaves(graph.staged), _leaves(staged), strict=True):
-            if isinstance(target, Tensor) and target is not source:
-                target.copy_(source)
-    elif _store.due() and _can_record(stream):
-        graph = _record(function, staged)
-    else:
-        yield function(staged)
-        return
-    del staged
-    graph.replay()
-    yield graph.result
-    _store.put(key, graph)
+    key = (stream, torch.is_inference_mode_enabled(), *map(_layout, leaves))
+    graphs = _store.take(key) or (Graphs(stream) if _store.due() else None)
+    yield graphs or Graphs()
+    if graphs is not None:
+        _store.put(key, graphs)
 
 
 def _leaves(x: Any) -> list[Any]:
@@ -129,37 +180,55 @@ def _leaves(x: Any) -> list[Any]:
     return [leaf for item in x for leaf in _leaves(item)] if isinstance(x, tuple) else [x]
 
 
+def _layout(x: Any) -> Hashable:
+    if isinstance(x, InPlace):
+        return x.tensor.shape, x.tensor.dtype, x.tensor.stride(), x.tensor.data_ptr() % 16
+    return (x.shape, x.dtype) if isinstance(x, Tensor) else x
+
+
 def _stream_for(inputs: list[Tensor]) -> torch.cuda.Stream | None:
     """The stream that a graph of these inputs would run on, or None if they are not worth one."""
     device = inputs[0].device
     if device.type != "cuda" or torch.version.hip:
         return None
-    small = sum(x.nbytes for x in inputs) <= LARGEST_INPUTS * torch.cuda.get_device_properties(device).total_memory
-    return torch.cuda.current_stream(device) if small else None
+    return (
+        torch.cuda.current_stream(device) if sum(x.nbytes for x in inputs) <= LARGEST_INPUTS * _memory(device) else None
+    )
 
 
-def _can_record(stream: torch.cuda.Stream) -> bool:
+@lru_cache
+def _memory(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).total_memory
+
+
+def _is_alone() -> bool:
+    """Another thread's work on the GPU could break a recording."""
+    return all(thread.daemon or thread is threading.current_thread() for thread in threading.enumerate())
+
+
+def _caches_memory(stream: torch.cuda.Stream) -> bool:
     """A graph needs torch's caching allocator, which a user may replace, or switch off so that it counts nothing."""
     return torch.cuda.get_allocator_backend() == "native" and torch.cuda.memory_allocated(stream.device) > 0
 
 
-def _record(function: Callable[[Any], Any], staged: Any) -> Graph:
-    staged = pytree.tree_map_only(Tensor, lambda x: x.clone(memory_format=torch.contiguous_format), staged)
-    device = next(leaf.device for leaf in _leaves(staged) if isinstance(leaf, Tensor))
-    graph, constants, side = torch.cuda.CUDAGraph(), list[Any](), _side_stream(device, 0)
-    side.wait_stream(torch.cuda.current_stream(device))
+def _record(function: Callable[[Any], Any], inputs: Any, stream: torch.cuda.Stream) -> Graph:
+    graph, constants, side = torch.cuda.CUDAGraph(), list[Any](), _side_stream(stream.device, ())
+    side.wait_stream(stream)
     token = _recording.set(Recording(constants))
     try:
         with torch.cuda.stream(side):
-            function(staged)  # Kernels compile, and libraries set the streams up, before the recording.
+            function(inputs)  # Kernels compile, and libraries set the streams up, before the recording.
             with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
-                result = function(staged)
+                result = function(inputs)
     finally:
         _recording.reset(token)
-    return Graph(graph.replay, staged, result, constants)
+    return Graph(graph.replay, result, constants)
 
 
-@lru_cache
-def _side_stream(device: torch.device, depth: int) -> torch.cuda.Stream:
+def _side_stream(device: torch.device, branch: tuple[int, ...]) -> torch.cuda.Stream:
     """The same for all recordings, because cuBLAS keeps a workspace for every stream that it meets."""
-    return torch.cuda.Stream(device, priority=-depth)
+    while (device, branch) not in _streams:
+        # torch deals its streams from a ring, and two branches on one stream would share its memory.
+        if (stream := torch.cuda.Stream(device, priority=-sum(map(bool, branch)))) not in _streams.values():
+            _streams[device, branch] = stream
+    return _streams[device, branch]

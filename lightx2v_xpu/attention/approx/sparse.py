@@ -7,22 +7,30 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightx2v_xpu.attention.approx.packing import Packing
-from lightx2v_xpu.attention.approx.parts import merge, share
+from lightx2v_xpu.attention.approx.listing import kept_blocks
+from lightx2v_xpu.attention.approx.packing import Packing, estimating_dtype
+from lightx2v_xpu.attention.approx.parts import head_chunks, merge, share
 from lightx2v_xpu.attention.approx.plan import Plan
 from lightx2v_xpu.attention.approx.replay import together
-from lightx2v_xpu.attention.approx.survey import Survey, estimating_dtype, head_chunks
+from lightx2v_xpu.attention.approx.survey import Survey
 from lightx2v_xpu.attention.approx.unpacking import unpack
-from lightx2v_xpu.attention.masks import BlockMap, block_list
-from lightx2v_xpu.backends.contract import QUERY_BLOCK, BlockList, Result
+from lightx2v_xpu.backends.contract import QUERY_BLOCK, Backend, BlockList, Call, Result
 
 
 class Selection(NamedTuple):
-    plan: Plan
-    skip: Tensor
-    """[H, query blocks, key blocks]"""
     blocks: BlockList
     """What the kernel is to visit."""
+    skip: Tensor
+    """[H, query blocks, key blocks]"""
+    gain: Tensor
+
+
+class Pass(NamedTuple):
+    """A plan, carried out in the packed order."""
+
+    kept: Result
+    """The kernel's result for all blocks so far."""
+    skip: Tensor
     values: Tensor
     """[H, query blocks, D]: the mean value of the skipped keys."""
     log_mass: Tensor
@@ -33,44 +41,58 @@ class Estimate(NamedTuple):
     """An approximate result in the caller's order."""
 
     out: Tensor
-    size: Tensor
-    """[Lq, H]: each row's sum of squares."""
-    guessed: Tensor
-    """[Lq, H]: the share of each row's attention to the video that stand-ins took."""
-    exposure: Tensor
-    """[Lq, H]: that share, times the square of the video's share of the row, which scales its squared error."""
+    figures: Tensor
+    """[2, H, Lq]: each row's sum of squares, and the share of its attention to the video that stand-ins took."""
+    weight: Tensor | None
+    """[H, Lq]: the square of the video's share of the row, which scales its squared error. None if it is all."""
 
 
-def select_blocks(packing: Packing, found: Survey, plan: Plan, earlier: Selection | None = None) -> Selection:
-    """The blocks that `plan` keeps, less those that an `earlier` selection has covered."""
-    skip = found.importance < plan.threshold[:, None, None]
+def select_blocks(call: Call, packing: Packing, found: Survey, plan: Plan, earlier: Pass | None = None) -> Selection:
+    """The blocks that `plan` keeps, less those that an `earlier` pass has covered."""
 
-    def listed() -> BlockList:
-        wanted = (found.blocks.visited if earlier is None else earlier.skip) > skip
-        blocks = block_list(BlockMap(wanted, found.blocks.whole), packing.as_call())
-        return blocks._replace(head_order=blocks.counts[0, :, :, 1].sum(1).argsort(descending=True, stable=True))
+    def listed() -> tuple[Tensor, BlockList]:
+        skip = found.importance < plan.threshold[:, None, None]
+        remaining = packing.blocks if earlier is None else packing.blocks._replace(visited=earlier.skip)
+        return skip, kept_blocks(remaining, skip, call)
 
-    stand_ins, blocks = together(partial(_stand_ins, found, skip, plan.gain), listed)
-    return Selection(plan, skip, blocks, *stand_ins)
+    (skip, blocks), head_order = together(listed, partial(plan.skipped.argsort, stable=True))
+    return Selection(blocks._replace(head_order=head_order), skip, plan.gain)
 
 
-def complete(packing: Packing, chosen: Selection, kept: Result, text: Result | None, dtype: torch.dtype) -> Estimate:
-    """Add the stand-ins, and the attention to the text, to the kernel's result for the `kept` blocks."""
-    out, lse, guessed, size = unpack(kept, chosen.values, chosen.log_mass, packing.order, dtype)
+def carry_out(
+    backend: Backend, call: Call, packing: Packing, found: Survey, chosen: Selection, earlier: Pass | None = None
+) -> Pass:
+    kept, stand_ins = together(
+        partial(backend.run, call._replace(blocks=chosen.blocks)),
+        partial(_stand_ins, packing, found, chosen.skip, chosen.gain),
+    )
+    return Pass(merge(kept, earlier and earlier.kept), chosen.skip, *stand_ins)
+
+
+def complete(packing: Packing, done: Pass, text: Result | None, dtype: torch.dtype) -> Estimate:
+    """Add the stand-ins, and the attention to the text, to the kernel's result."""
+    out, figures = unpack(done.kept, done.values, done.log_mass, packing.order, dtype)
     if text is None:
-        return Estimate(out, size, guessed, guessed)
-    video = Result(out, lse[None])
+        return Estimate(out, figures[:2], None)
+    video = Result(out, figures[2].T[None])
     final = merge(video, text)
-    size = torch.linalg.vector_norm(final.out[0], dim=-1, dtype=torch.float32).square_()
-    return Estimate(final.out, size, guessed, guessed * share(video, final)[0].square_())
+    figures[0] = torch.linalg.vector_norm(final.out[0], dim=-1, dtype=torch.float32).square_().T
+    return Estimate(final.out, figures[:2], share(video, final)[0].square_().T)
 
 
-def _stand_ins(found: Survey, skip: Tensor, gain: Tensor) -> tuple[Tensor, Tensor]:
+def _stand_ins(packing: Packing, found: Survey, skip: Tensor, gain: Tensor) -> tuple[Tensor, Tensor]:
     """The mean value of what each query block skips, and each row's log mass for it."""
     values, log_mass, dtype = [], [], estimating_dtype(skip)
-    for heads in head_chunks(skip, 4 * skip[0].numel()):
-        scores = found.scores(heads).masked_fill_(~skip[heads], -math.inf)
-        values.append(scores.softmax(-1).nan_to_num_(0).to(dtype) @ found.values[heads].to(dtype))
-        log_mass.append(scores.logsumexp(-1))
-    by_row = found.spread.unflatten(1, (-1, QUERY_BLOCK)) + (torch.cat(log_mass) + gain[:, None])[..., None]
-    return torch.cat(values).float(), by_row.flatten(1)
+    rows = packing.q.rows.unflatten(1, (-1, QUERY_BLOCK))
+    for heads in head_chunks(skip, max(4 * skip[0].numel(), 0 if rows.dtype == dtype else rows[0].numel())):
+        scores = (found.queries[heads] @ found.keys[heads].mT).where(skip[heads], -math.inf)
+        weights = scores.softmax(-1).to(dtype)
+        means = (weights @ torch.cat((found.values[heads], found.keys[heads]), dim=-1).to(dtype)).nan_to_num_(0)
+        value, key = means.chunk(2, dim=-1)
+        total = (scores.amax(-1) + (gain[heads, None] / weights.amax(-1).nan_to_num_(1)).log_())[..., None]
+        # To first order, a row differs from its block's mean query by its score for the mean skipped key.
+        tilts = (rows[heads].to(dtype) @ key[..., None])[..., 0]
+        total.sub_(tilts.mean(-1, keepdim=True, dtype=torch.float32), alpha=packing.scale)
+        values.append(value)
+        log_mass.append(total.add(tilts, alpha=packing.scale))
+    return torch.cat(values).float(), torch.cat(log_mass).flatten(1).add_(found.spread)

@@ -1,4 +1,4 @@
-"""What normally distributed scores imply about the keys of skipped blocks, which no sample can cover."""
+"""Heavy tails: a median that ignores them, and what normal scores imply about the keys that no sample covers."""
 
 import math
 
@@ -7,6 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightx2v_xpu.attention.approx.replay import constant
+
+
+def median(x: Tensor, dim: int) -> Tensor:
+    """It keeps `dim`. PyTorch's raises on a GPU if the user has asked for deterministic algorithms."""
+    return x.topk(x.shape[dim] // 2 + 1, dim, sorted=False).values.amin(dim, keepdim=True)
 
 
 def log_mean_exp(deviation: Tensor, count: int) -> Tensor:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightx2v_xpu.attention.approx.packing import fuses
+from lightx2v_xpu.attention.approx.fused import fuses
 from lightx2v_xpu.attention.approx.parts import lse_of, merge, share
 from lightx2v_xpu.backends.contract import QUERY_BLOCK, Result, count_blocks, power_of_two
 
@@ -15,15 +15,13 @@ FUSED_ROWS = 32
 class Unpacked(NamedTuple):
     out: Tensor
     """[1, Lq, H, D]"""
-    lse: Tensor
-    """[Lq, H], as are the next two."""
-    guessed: Tensor
-    size: Tensor
+    figures: Tensor
+    """[3, H, Lq]: each row's sum of squares, the share of it that stand-ins took, and its log-sum-exp."""
 
 
 def unpack(kept: Result, values: Tensor, log_mass: Tensor, order: Tensor, dtype: torch.dtype) -> Unpacked:
     """The stand-ins are `values` [H, query blocks, D], with each row's `log_mass` [H, padded Lq]."""
-    unpacked = Unpacked(torch.empty_like(kept.out, dtype=dtype), *values.new_empty(3, *kept.out.shape[1:3]))
+    unpacked = Unpacked(torch.empty_like(kept.out, dtype=dtype), values.new_empty(3, len(values), len(order)))
     (fill_fused if fuses(values) else fill)(unpacked, kept, values, log_mass, order)
     return unpacked
 
@@ -36,14 +34,12 @@ def fill(unpacked: Unpacked, kept: Result, values: Tensor, log_mass: Tensor, ord
         rest = Result(values.transpose(0, 1)[rows // QUERY_BLOCK], log_mass.T[rows])
         whole = merge(Result(kept.out[0, m : m + step].float(), lse_of(kept)[0, m : m + step]), rest)
         size = torch.linalg.vector_norm(whole.out, dim=-1).square_()
-        for target, part in zip(
-            (unpacked.out[0], *unpacked[1:]), (whole.out, lse_of(whole), share(rest, whole), size), strict=True
-        ):
-            target.index_copy_(0, order[m : m + step], part.to(target.dtype))
+        unpacked.out[0].index_copy_(0, order[m : m + step], whole.out.to(unpacked.out.dtype))
+        unpacked.figures.index_copy_(2, order[m : m + step], torch.stack((size, share(rest, whole), lse_of(whole))).mT)
 
 
 def fill_fused(unpacked: Unpacked, kept: Result, values: Tensor, log_mass: Tensor, order: Tensor) -> None:
-    from lightx2v_xpu.attention.approx.fused import unpack_rows
+    from lightx2v_xpu.attention.approx.fused.tokens import unpack_rows
 
     _, tokens, heads, dim = kept.out.shape
     with torch.accelerator.device_index(values.device.index):
