@@ -12,7 +12,7 @@ from unittest import mock
 
 import torch
 
-from lightx2v_xpu import backends, sdp
+from lightx2v_xpu import sdp
 from lightx2v_xpu.attention.approx import control
 from lightx2v_xpu.bench.workload import video_qkv
 from lightx2v_xpu.generation.devices import pick_device
@@ -27,7 +27,7 @@ def main() -> int:
     parser.add_argument("--device")
     args = parser.parse_args()
     device = pick_device(args.device)
-    memory, backend = torch.get_device_module(device), backends.get(args.backend)
+    memory = torch.get_device_module(device)
     q, k, v = (torch.cat((x, x[:, :TEXT]), dim=1) for x in video_qkv(GRID, HEADS, device=str(device)))
     found: dict[str, int] = {}
 
@@ -37,16 +37,25 @@ def main() -> int:
         found["copies"] = sum(x.nbytes for x in copies)
         return packing
 
-    def run(call: Any, kernel: Any = backend.run) -> Any:
-        if call.q.shape == q.shape:  # Selection ends where the kernel starts on all the rows.
-            found.setdefault("selection", memory.max_memory_allocated(device) - inputs - found["copies"])
-        return kernel(call)
+    def held() -> int:
+        """At the peak since the last reading."""
+        peak: int = memory.max_memory_allocated(device)
+        memory.reset_peak_memory_stats(device)
+        peaks.append(peak - inputs)
+        return peak - inputs - found["copies"]
+
+    def carry_out(*arguments: Any, run: Any = control.carry_out) -> Any:
+        before = held()
+        done = run(*arguments)  # The stand-ins are made beside the kernel's output, which is not selection's.
+        found.setdefault("selection", max(before, held() - done.kept.out.nbytes))
+        return done
 
     memory.reset_peak_memory_stats(device)
-    inputs = memory.memory_allocated(device)
-    with mock.patch.object(control, "pack_call", pack_call), mock.patch.object(backend, "run", run):
+    inputs, peaks = memory.memory_allocated(device), list[int]()
+    with mock.patch.multiple(control, pack_call=pack_call, carry_out=carry_out):
         sdp(q, k, v, tolerance=0.1, backend=args.backend)
-    found["whole call"] = memory.max_memory_allocated(device) - inputs
+    held()
+    found["whole call"] = max(peaks)
     print(", ".join(f"{name} {size / 1e9:.2f} GB" for name, size in found.items()))
     return int(found["selection"] >= LIMIT)
 

@@ -108,15 +108,14 @@ def fill_blocks_fused(sums: BlockSums, packing: Packing, rows: Tensor) -> None:
 def fill_levels(found: LevelSums, blocks: Blocks, threshold: Tensor) -> None:
     for heads in head_chunks(threshold, blocks.importance[0].numel() * threshold.shape[1]):
         part = Blocks(*(x[heads] for x in blocks))
-        skip = part.importance[:, :, None] < threshold[heads, None, :, None]
-        true, guessed = (skip * mass[:, :, None] for mass in (part.true_mass, part.guessed_mass))
-        found.mass[:, heads] = torch.stack((true.sum(-1), guessed.sum(-1)))
-        found.values[0, heads] = true @ part.true_values.float()
-        found.values[1, heads] = (guessed.flatten(1, 2) @ part.guessed_values[:, 0].float()).unflatten(
-            1, skip.shape[1:3]
-        )
-        found.exact[heads] = part.true_mass[:, :, None] @ part.true_values.float()
-        found.tilt[heads] = (guessed @ part.tilts[..., None])[..., 0]
+        skip = threshold.new_empty(found.tilt[heads].shape + part.importance.shape[2:])
+        torch.lt(part.importance[:, :, None], threshold[heads, None, :, None], out=skip)
+        true = part.true_mass[..., None] * part.true_values
+        found.exact[heads] = true.sum(2, keepdim=True)
+        found.values[0, heads] = skip @ true
+        found.values[1, heads] = skip @ (part.guessed_mass[..., None] * part.guessed_values)
+        rest = skip @ torch.stack((part.true_mass, part.guessed_mass, part.guessed_mass * part.tilts), dim=-1)
+        found.mass[0, heads], found.mass[1, heads], found.tilt[heads] = rest.unbind(-1)
 
 
 def fill_levels_fused(found: LevelSums, blocks: Blocks, threshold: Tensor) -> None:
