@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 from lightx2v_xpu.bench import cases
-from lightx2v_xpu.cli.options import add_attention_options, check_backend
+from lightx2v_xpu.cli.options import add_attention_options, add_dtype_option, check_backend
 from lightx2v_xpu.errors import UserError
 
 
@@ -21,7 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help=f"{', '.join(cases.SUITES)}, or a case such as wan-1.3b (default: quick)",
     )
     add_attention_options(parser)
-    parser.add_argument("--dtype", choices=("bf16", "fp16"), help="run every case in this dtype")
+    add_dtype_option(parser, ("bf16", "fp16"), "run every case in this dtype")
     parser.add_argument("--inputs", choices=("normal", "video"), help="normal noise, or synthetic video tokens")
     parser.add_argument("--size", choices=cases.SIZES, help="size of the cases (default: what suits the device)")
     parser.add_argument("--seconds", type=float, default=1.0, help="time to spend on each case's samples (default: 1)")

@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from lightx2v_xpu.cli.options import add_attention_options, check_backend
+from lightx2v_xpu.cli.options import add_attention_options, add_dtype_option, check_backend
 from lightx2v_xpu.errors import UserError
 
 PLANS = ("resident", "encoder-offload", "model-offload", "block-offload")
@@ -56,7 +56,7 @@ def add_model_options(parser: argparse.ArgumentParser, default: str | None, desc
         "--int8", action="store_true", help="8-bit linear layers, to save memory; slow without --compile"
     )
     speed.add_argument("--step-cache", type=float, metavar="T", help="skip steps that change little, such as 0.1")
-    speed.add_argument("--dtype", choices=("bfloat16", "float16", "float32"), help="default: bfloat16")
+    add_dtype_option(speed, ("bfloat16", "float16", "float32"), "default: bfloat16")
     speed.add_argument("--plan", choices=PLANS, help="where weights are kept (default: the fastest that fits)")
     speed.add_argument("--max-memory", type=float, metavar="GB", help="device memory to stay within")
     speed.add_argument("--tile-vae", action=argparse.BooleanOptionalAction, help="default: when memory requires it")

@@ -7,6 +7,7 @@ from lightx2v_xpu.errors import UserError
 
 BACKENDS = ("xe", "triton", "cpu", "torch")
 """`backends.NAMES`, which `--help` cannot import without waiting for torch."""
+DTYPE_NAMES = (("bf16", "bfloat16"), ("fp16", "float16"), ("fp32", "float32"))
 
 
 def tolerance(text: str) -> float:
@@ -35,3 +36,9 @@ def check_backend(name: str | None, device: Any) -> None:
     device = pick_device(device)
     if name and (reason := backends.get(name).missing(device)):
         raise UserError(f"The {name} back end cannot run on {device}: {reason}")
+
+
+def add_dtype_option(parser: argparse._ActionsContainer, names: tuple[str, ...], help: str) -> None:
+    """Each dtype has two names, and the option gives the one in `names`."""
+    other = {a: b for pair in DTYPE_NAMES for a, b in (pair, pair[::-1]) if b in names}
+    parser.add_argument("--dtype", type=lambda name: other.get(name, name), choices=names, help=help)

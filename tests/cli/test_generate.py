@@ -1,3 +1,4 @@
+import argparse
 import subprocess
 import sys
 from pathlib import Path
@@ -8,7 +9,7 @@ import torch
 from PIL import Image
 
 from lightx2v_xpu import backends, generation
-from lightx2v_xpu.cli import main, model_options
+from lightx2v_xpu.cli import bench, generate, main, model_options
 from lightx2v_xpu.cli.options import BACKENDS
 from lightx2v_xpu.generation import loading, planning
 from tests.generation import tiny
@@ -126,6 +127,13 @@ def test_a_mistake_gets_one_line_before_the_weights_are_loaded(monkeypatch, caps
 )
 def test_a_lora_with_its_weight(text, parsed):
     assert model_options.weighted_file(text) == (text[: text.index("tensors") + 7], parsed)
+
+
+@pytest.mark.parametrize("typed", ["fp16", "float16"])
+@pytest.mark.parametrize(("subcommand", "parsed"), [(bench, "fp16"), (generate, "float16")])
+def test_a_dtype_by_either_name(subcommand, typed, parsed):
+    subcommand.configure(parser := argparse.ArgumentParser())
+    assert parser.parse_known_args(["--dtype", typed, "--model=any"])[0].dtype == parsed
 
 
 def test_every_plan_and_back_end_is_on_offer():
