@@ -14,16 +14,22 @@ RESERVED = {"prompt", "image", "generator", "output_type"}
 """Arguments that `generate` gives itself."""
 
 
-def read_defaults(folder: Path, pipe: Any) -> dict[str, Any]:
-    """The arguments for `pipe` that `folder` states, and the frame rate, which not every pipeline takes."""
+def read_defaults(folder: Path, pipe: Any, index: dict[str, Any]) -> dict[str, Any]:
+    """The arguments for `pipe` that `folder` states, and the frame rate, which not every pipeline takes.
+
+    With no file, they are those that `save_pretrained` has put in the model's `index`.
+    """
     file = folder / NAME
     if not file.is_file():
-        return {}
+        return _checked(index.get(families.DEFAULTS_KEY) or {}, pipe, folder / "model_index.json")
     with sources.loading(str(file)):
         stated = dict(json.loads(file.read_bytes()))
     if stated.pop("format", None) != FORMAT:
         raise UserError(f'{file} must have "format": {FORMAT}, the one that this version reads.')
+    return _checked(stated, pipe, file)
 
+
+def _checked(stated: dict[str, Any], pipe: Any, file: Path) -> dict[str, Any]:
     if unknown := sorted(stated.keys() - {"fps", *(families.parameters(pipe).keys() - RESERVED)}):
         usual = [families.keyword(pipe, setting) for setting in families.KEYWORDS if setting != "fps"]
         raise UserError(

@@ -117,7 +117,8 @@ def outline(model: str) -> Any:
         )
     if not families.denoisers(sketch):
         raise UserError(f"{model} has no transformer.")
-    sketch.register_to_config(_name_or_path=model, **{families.DEFAULTS_KEY: read_defaults(Path(model), sketch)})
+    defaults = read_defaults(Path(model), sketch, index)
+    sketch.register_to_config(_name_or_path=model, **{families.DEFAULTS_KEY: defaults})
     return sketch
 
 

@@ -34,9 +34,11 @@ def to_bytes(frames: np.ndarray) -> np.ndarray:
 def save_video(video: Video, path: str | Path, overwrite: bool = False) -> Path:
     """Write H.264 with the metadata as JSON in the `comment` tag.
 
-    Returns the file written, which is the next free name if `path` is taken and may not be overwritten.
+    Returns the file written: `path`, with .mp4 added if it ends otherwise, or the next free name if that is taken
+    and may not be overwritten.
     """
-    return write_whole(Path(path), lambda scratch: _encode(video, scratch), overwrite)
+    path = Path(path if Path(path).suffix.lower() == ".mp4" else f"{path}.mp4")
+    return write_whole(path, lambda scratch: _encode(video, scratch), overwrite)
 
 
 def _encode(video: Video, path: Path) -> None:

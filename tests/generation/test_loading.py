@@ -213,6 +213,12 @@ def test_defaults_as_windows_saves_them(defaults_file):
     assert (made["steps"], made["fps"]) == (1, 12.5)
 
 
+def test_defaults_survive_save_pretrained(tmp_path):
+    load_pipeline(tiny.folder(), "cpu").save_pretrained(tmp_path)
+    made = tiny.run(load_pipeline(tmp_path, "cpu")).metadata
+    assert (made["steps"], made["height"]) == (2, tiny.SIZE["height"])
+
+
 @pytest.mark.parametrize(
     ("stated", "message"),
     [

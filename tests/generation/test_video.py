@@ -20,6 +20,11 @@ def test_frames_colours_rate_and_metadata_survive(tmp_path, monkeypatch):
     assert (rate, metadata) == (Fraction(25, 2), {"format": 1, **VIDEO.metadata})
 
 
+@pytest.mark.parametrize(("name", "saved"), [("a.gif", "a.gif.mp4"), ("a", "a.mp4"), ("a.MP4", "a.MP4")])
+def test_the_name_says_that_the_file_is_an_mp4(tmp_path, name, saved):
+    assert [save_video(VIDEO, tmp_path / name)] == list(tmp_path.iterdir()) == [tmp_path / saved]
+
+
 def test_a_file_that_appeared_meanwhile_is_kept_and_so_is_the_video(tmp_path):
     (taken := tmp_path / "a.mp4").write_text("mine")
     assert save_video(VIDEO, taken) == tmp_path / "a-2.mp4"
