@@ -62,15 +62,6 @@ def follow(group: Any = None) -> None:
             _choices.clear()
 
 
-def forget() -> None:
-    """Drop all that this process remembers. What is on disk stays."""
-    global _ranks
-    with _lock:
-        _ranks = None
-        _choices.clear()
-        _choosers.clear()
-
-
 class Chooser:
     """The kernels of one device, and what is known of them."""
 

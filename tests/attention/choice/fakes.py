@@ -101,12 +101,9 @@ def machine(cache, **kernels):
         mock.patch.dict(chooser.CANDIDATES, cpu=tuple(name for name in kernels if name != "torch")),
         mock.patch.object(backends, "get", every.__getitem__),
         mock.patch.object(timing, "time", Clock),
+        mock.patch.multiple(chooser, _choices={}, _choosers={}, _ranks=None),
     ):
-        chooser.forget()
-        try:
-            yield
-        finally:
-            chooser.forget()
+        yield
 
 
 def make_call(queries=40, keys=50, *, batch=1, heads=2, kv_heads=None, dim=16, mask=None, **options):
