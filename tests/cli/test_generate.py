@@ -133,7 +133,7 @@ def test_a_lora_with_its_weight(text, parsed):
 @pytest.mark.parametrize(("subcommand", "parsed"), [(bench, "fp16"), (generate, "float16")])
 def test_a_dtype_by_either_name(subcommand, typed, parsed):
     subcommand.configure(parser := argparse.ArgumentParser())
-    assert parser.parse_known_args(["--dtype", typed, "--model=any"])[0].dtype == parsed
+    assert parser.parse_args(["--dtype", typed, "quick"]).dtype == parsed
 
 
 def test_every_plan_and_back_end_is_on_offer():
