@@ -4,7 +4,7 @@ from typing import Literal, overload
 
 from torch import Tensor
 
-from lightx2v_xpu.attention.checks import check_grid, check_inputs, check_tolerance
+from lightx2v_xpu.attention.checks import check_tolerance
 from lightx2v_xpu.attention.op import attend
 from lightx2v_xpu.attention.site import Grid
 
@@ -51,9 +51,6 @@ def sdp(
         A tensor with `q`'s shape and dtype, and with `return_lse` the log-sum-exp.
     """
     check_tolerance(tolerance)
-    if grid is not None:
-        check_inputs(q, k, v, mask)
-        check_grid(grid, q)
     out, lse = attend(
         q, k, v, mask=mask, causal=causal, scale=scale, backend=backend, need_lse=return_lse,
         tolerance=tolerance, grid=grid,

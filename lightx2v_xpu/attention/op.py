@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightx2v_xpu import backends
 from lightx2v_xpu.attention.backward import gradients
-from lightx2v_xpu.attention.checks import check_inputs, checked_scale, score_shape
+from lightx2v_xpu.attention.checks import check_grid, check_inputs, checked_scale, score_shape
 from lightx2v_xpu.attention.serve import serve
 from lightx2v_xpu.attention.site import Budget, Grid, Site
 from lightx2v_xpu.backends.contract import Call, Result
@@ -30,6 +30,8 @@ def attend(
 ) -> tuple[Tensor, Tensor | None]:
     """Check a call and compute it. A `site` sets the budget, in place of `tolerance` and `grid`."""
     check_inputs(q, k, v, mask)
+    if grid is not None:
+        check_grid(grid, q)
     scale = checked_scale(scale, q)
     if backend is not None:
         backends.check_name(backend)

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lightx2v_xpu import sdp
 from lightx2v_xpu.attention.approx import replay
+from lightx2v_xpu.attention.approx.slots import InPlace
 from lightx2v_xpu.attention.op import attend
 from lightx2v_xpu.attention.site import Budget
 from lightx2v_xpu.backends.contract import unexpanded
@@ -26,7 +27,7 @@ def followed(recorded):
     x = recorded.tensor
     span = x.itemsize * (1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True)))
     memory = (ctypes.c_char * span).from_address(x.data_ptr() + int(recorded.shift) * x.itemsize)
-    return replay.InPlace(torch.frombuffer(memory, dtype=x.dtype).as_strided(x.shape, x.stride()))
+    return InPlace(torch.frombuffer(memory, dtype=x.dtype).as_strided(x.shape, x.stride()))
 
 
 @pytest.fixture
@@ -36,7 +37,7 @@ def record(device):
 
         def again():
             for target, source in zip(
-                tree_leaves(result), tree_leaves(function(tree_map_only(replay.InPlace, followed, inputs))), strict=True
+                tree_leaves(result), tree_leaves(function(tree_map_only(InPlace, followed, inputs))), strict=True
             ):
                 if isinstance(target, torch.Tensor):
                     unexpanded(target).copy_(unexpanded(source))
@@ -46,6 +47,7 @@ def record(device):
     real, stream = device.type == "cuda", mock.Mock(device=device)
     with (
         mock.patch.object(replay, "_store", replay.Store()),
+        mock.patch.object(replay, "_memory", return_value=2**32),
         mock.patch.object(replay, "_stream_for", replay._stream_for if real else lambda _: stream),
         mock.patch.object(replay, "_caches_memory", wraps=replay._caches_memory if real else lambda _: True),
         mock.patch.object(replay, "_record", wraps=replay._record if real else stand_in) as record,
@@ -56,7 +58,7 @@ def record(device):
 
 @contextmanager
 def product(x, factor):
-    with replay.graphs_for((x, factor)) as graphs:
+    with replay.graphs_for((x, factor), x.device) as graphs:
         yield graphs.run(math.prod, (x, factor))
 
 
@@ -105,6 +107,13 @@ def test_a_result_in_use_is_not_overwritten(record, device):
         assert result.eq(2).all()
 
 
+def test_nothing_is_recorded_for_large_inputs(record, device):
+    replay._memory.return_value = 1000
+    for _ in range(3):
+        check(3, device)
+    assert record.call_count == 0
+
+
 def test_nothing_is_recorded_beside_another_thread(record, device):
     threading.enumerate.return_value.append(threading.Thread())
     for _ in range(3):
@@ -117,6 +126,7 @@ def test_nothing_is_recorded_without_the_caching_allocator(allocator, counted):
     with (
         mock.patch.object(replay, "_store", replay.Store()),
         mock.patch.object(replay, "_stream_for", return_value=mock.Mock()),
+        mock.patch.object(replay, "_memory", return_value=2**32),
         mock.patch.object(replay, "_record") as record,
         mock.patch.object(threading, "enumerate", return_value=[]),
         mock.patch.multiple(torch.cuda, get_allocator_backend=lambda: allocator, memory_allocated=lambda _: counted),

@@ -25,6 +25,7 @@ from lightx2v_xpu.attention.approx import (
     unpacking,
 )
 from lightx2v_xpu.attention.approx.order import compact_order, touching_blocks
+from lightx2v_xpu.attention.approx.slots import InPlace
 from lightx2v_xpu.attention.masks import BlockMap
 from lightx2v_xpu.attention.op import attend
 from lightx2v_xpu.attention.site import Budget
@@ -281,7 +282,7 @@ def test_starting_before_the_plan_is_read_changes_nothing(device, int8_error, sk
 @pytest.mark.parametrize(("scale_rows", "dim"), [(0, 8), (0, 72), (0, 128), (1, 72), (64, 72), (1, 128), (64, 256)])
 def test_the_fused_pass_packs_what_pytorch_does(device, scale_rows, dim):
     pytest.importorskip("triton")
-    x = replay.InPlace(torch.randn(1, 150, 2, 3, dim, device=device).half()[:, :, :, 1])
+    x = InPlace(torch.randn(1, 150, 2, 3, dim, device=device).half()[:, :, :, 1])
     order = torch.randperm(150, device=device)
     centre, weights = torch.rand(2, 4, dim, device=device)
     # fp16, because Triton's interpreter gets bf16 wrong.
@@ -306,7 +307,7 @@ def test_the_fused_pass_follows_a_tensor_that_has_moved(device):
     moved, recorded = torch.randn(2, 1, 128, 2, 64, device=device).half()
     packed = packing.blank(moved, 2, 128, 0, sketched=False)._replace(rows=torch.zeros_like(moved[0]).view(2, 128, 64))
     shift = torch.tensor(-moved.numel(), device=device)
-    packing.fill_fused(packed, replay.InPlace(recorded, shift), torch.arange(128, device=device))
+    packing.fill_fused(packed, InPlace(recorded, shift), torch.arange(128, device=device))
     assert torch.equal(packed.rows, moved[0].transpose(0, 1))
 
 

@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 
 from lightx2v_xpu.attention.approx import listing, packing, pooling, rehearsal, unpacking
 from lightx2v_xpu.attention.approx.fused import blocks, tokens
-from lightx2v_xpu.attention.approx.replay import InPlace
+from lightx2v_xpu.attention.approx.slots import InPlace
 from lightx2v_xpu.attention.masks import BlockMap, block_list, block_map
 from lightx2v_xpu.backends import triton as launcher
 from lightx2v_xpu.backends.contract import Call, Result

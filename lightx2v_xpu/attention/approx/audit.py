@@ -79,7 +79,7 @@ def audit(
         total, margin = weighted_total / checked, STANDARD_ERRORS * math.sqrt(weighted_variance) / checked
         if not abs(total - limit**2) < min(margin, (HOPELESS * limit) ** 2):
             break
-    return Audit(math.sqrt(total), math.sqrt(np.maximum(total + margin, TAIL_FACTOR * rare)))
+    return Audit(math.sqrt(total), math.sqrt(max(total + margin, TAIL_FACTOR * rare)))
 
 
 def _draw(risks: Risks) -> Draw:

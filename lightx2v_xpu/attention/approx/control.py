@@ -1,6 +1,7 @@
 """Error control: plan from a forecast, run, audit, and tighten or give up."""
 
 import math
+from contextlib import nullcontext
 from functools import partial
 from statistics import fmean
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from lightx2v_xpu.attention.approx.packing import Packing, Unread, pack_call
 from lightx2v_xpu.attention.approx.parts import lse_of, select, without_idle_mask
 from lightx2v_xpu.attention.approx.plan import Plan, cheapest, tighter
 from lightx2v_xpu.attention.approx.replay import Graphs, graphs_for, together
+from lightx2v_xpu.attention.approx.slots import Number
 from lightx2v_xpu.attention.approx.sparse import Pass, carry_out, complete, select_blocks
 from lightx2v_xpu.attention.approx.survey import Survey
 from lightx2v_xpu.attention.site import Budget, Grid, Outcome
@@ -47,8 +49,7 @@ class Staged(NamedTuple):
     text: Result | None
     grid: Grid | None
     int8: bool
-    aim: Tensor
-    """A tensor, so that one graph serves every tolerance."""
+    aim: Number
     wagers: bool
     """Whether the usual attempt is issued before the plan is read, so that the GPU never waits for the host."""
 
@@ -75,10 +76,10 @@ class Attempt(NamedTuple):
 
 def attend_within(name: str, call: Call, budget: Budget) -> tuple[Result, Outcome]:
     """Attention with each sample's relative error within the budget, as far as an audit can tell."""
-    outs, outcomes = [], []
-    with torch.autocast(call.q.device.type, enabled=False):
-        for b in range(len(call.q)):
-            sample = call._replace(need_lse=True) if len(call.q) == 1 else select(call, batch=slice(b, b + 1))
+    outs, outcomes, kind, batch = [], [], call.q.device.type, call.q.shape[0]
+    with torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext():
+        for b in range(batch):
+            sample = call if batch == 1 else select(call, batch=slice(b, b + 1))
             out, outcome = _joint(name, sample, budget)
             outs.append(exact.run(name, sample).out if out is None else out)
             outcomes.append(outcome)
@@ -113,9 +114,9 @@ def _video(name: str, call: Call, text: Result | None, budget: Budget) -> Sample
     int8 = backend.takes_int8(call.q.device) and budget.tolerance >= MIN_INT8_TOLERANCE
     # A mask is indexed by position, and reordering it would take L x L memory.
     grid = None if call.mask is not None or call.causal else budget.grid
-    aim = torch.scalar_tensor(_aim(call, budget.tolerance), dtype=torch.float32, device="cpu")
+    aim = Number(_aim(call, budget.tolerance))  # One graph serves every tolerance.
     staged = Staged(backend, Unread.of(call), text, grid, int8, aim, int8 and is_brief(call))
-    with graphs_for(staged) as graphs:
+    with graphs_for(staged, call.q.device) as graphs:
         return _attempts(graphs, backend, call, text, graphs.run(_prepare, staged), budget.tolerance)
 
 
@@ -126,7 +127,7 @@ def _prepare(staged: Staged) -> Prepared:
         text = Result(text.out, lse_of(text) - packing.centre_scores())
     calls = {int8: packing.as_call(int8) for int8 in sorted({False, with_int8})}
     found, expected = forecast(backend, packing, calls[with_int8], text)
-    plan = cheapest(expected, aim, tuple(calls))
+    plan = cheapest(expected, aim.value, tuple(calls))
     wager = None
     if wagers:
         chosen, usual = together(
@@ -166,7 +167,7 @@ def _attempts(
     for _ in range(ATTEMPTS - 1):
         if latest.out is not None:
             break
-        plan = tighter(expected, outline.lowered(latest.audit.bound, AIM * tolerance), plan, outline.int8)
+        plan = tighter(expected, outline.lowered(latest.audit.bound, _aim(call, tolerance)), plan, outline.int8)
         earlier, outline = outline, plan.outline()
         if outline.density <= earlier.density:
             break

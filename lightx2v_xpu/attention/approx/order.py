@@ -12,6 +12,8 @@ from lightx2v_xpu.attention.site import Grid
 from lightx2v_xpu.backends.contract import KEY_BLOCK, QUERY_BLOCK, count_blocks
 
 SMALLEST_BOX = 16
+# Attention falls off faster from frame to frame than within one, so a step in time counts as longer.
+STEP_LENGTHS = (1.5, 1, 1)
 GOLDEN = (math.sqrt(5) - 1) / 2
 # The middle of a 3 x 3 x 3 cube and the six cells that share a face with it.
 FACES = np.abs(np.indices((3, 3, 3)) - 1).sum(0).flatten() <= 1
@@ -32,7 +34,7 @@ def compact_order(grid: Grid, device: torch.device) -> Tensor:
         if len(tokens) <= SMALLEST_BOX:
             return [tokens]
         box = places[:, tokens]
-        tokens = tokens[np.lexsort(box[np.argsort(np.ptp(box, axis=1), kind="stable")])]
+        tokens = tokens[np.lexsort(box[np.argsort((np.ptp(box, axis=1) + 1) * STEP_LENGTHS, kind="stable")])]
         unit = max(min(1 << (len(tokens) - 1).bit_length() - 1, QUERY_BLOCK), SMALLEST_BOX)
         middle = max(round(len(tokens) / 2 / unit), 1) * unit
         return cut(tokens[:middle]) + cut(tokens[middle:])

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from lightx2v_xpu.attention.approx.fused import fuses
 from lightx2v_xpu.attention.approx.order import SMALLEST_BOX, compact_order, compact_places, scattered
-from lightx2v_xpu.attention.approx.replay import InPlace, constant, together
+from lightx2v_xpu.attention.approx.replay import constant, together
+from lightx2v_xpu.attention.approx.slots import InPlace
 from lightx2v_xpu.attention.masks import BlockMap, block_map
 from lightx2v_xpu.attention.site import Grid
 from lightx2v_xpu.backends.contract import KEY_BLOCK, QUERY_BLOCK, Call, Scales, count_blocks, power_of_two, unexpanded
@@ -126,12 +127,13 @@ def pack_call(call: Unread, grid: Grid | None, int8: bool) -> Packing:
         return packed
 
     def pack_scores() -> tuple[Packed, Packed, Tensor]:
+        sample = pack(k, scattered(MOMENT_KEYS, keys, device))
         # Softmax ignores any vector taken from all keys alike, so a sample's mean serves as well as the true one.
-        variance, centre = torch.var_mean(pack(k, scattered(MOMENT_KEYS, keys, device)).rows.float(), dim=1)
-        # Weighted so, a query's energy is the variance of its products with the keys.
-        packed_q, packed_k = together(
-            partial(pack, q, order, int8 * 1, weights=variance),
-            partial(pack, k, key_order, int8 * KEY_BLOCK, centre=centre),
+        centre = sample.means.mean(1, dtype=torch.float32)
+        packed_k, packed_q = together(
+            lambda: pack(k, key_order, KEY_BLOCK if int8 else 0, centre=centre),
+            # Weighted so, a query's energy is the variance of its products with the keys.
+            lambda: pack(q, order, 1 if int8 else 0, weights=sample.rows.float().var(1)),
         )
         return packed_q, packed_k, centre
 

@@ -1,4 +1,7 @@
-"""Attention from small groups of queries to small groups of keys, summed over each block."""
+"""Attention from small groups of queries to small groups of keys.
+
+Squared errors add up, so a block counts as the root of its groups' squared shares.
+"""
 
 import torch
 from torch import Tensor
@@ -34,7 +37,7 @@ def fill(total: Tensor, packing: Packing) -> None:
             s.view(by_block).masked_fill_(
                 ~packing.blocks.visited.expand_as(total)[heads, :, None], torch.finfo(s.dtype).min
             )
-        torch.sum(s.softmax(-1).view(by_block), 2, dtype=torch.float32, out=total[heads])
+        torch.linalg.vector_norm(s.softmax(-1).view(by_block), dim=2, dtype=torch.float32, out=total[heads])
 
 
 def fill_fused(total: Tensor, packing: Packing) -> None:

@@ -8,16 +8,15 @@ import threading
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
 from functools import lru_cache, wraps
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor
-from torch.utils import _pytree as pytree
+
+from lightx2v_xpu.attention.approx.slots import Slots, layout, leaves, size
 
 T = TypeVar("T")
-U = TypeVar("U")
+U = TypeVar("U", bound=tuple[Any, ...])
 
 # A graph holds up to four times its inputs, so this limit keeps it within 2.5% of the GPU's memory.
 LARGEST_INPUTS = 1 / 160
@@ -25,48 +24,10 @@ LARGEST_INPUTS = 1 / 160
 REPEATS_TO_REPLACE = 16
 
 
-@dataclass(frozen=True)
-class InPlace:
-    """An input too large to copy into a graph. Only a kernel that adds `shift` to its address may read it."""
-
-    tensor: Tensor
-    shift: Tensor | None = None
-    """In a graph: how many elements beyond `tensor` the present call's lies, which is a multiple of 16 bytes."""
-
-
 class Graph(NamedTuple):
     replay: Callable[[], None]
     result: Any
     constants: list[Any]
-
-
-class Slots:
-    """The memory that a graph reads its inputs from. Tensors whose id is in `lasting` are their own slots."""
-
-    def __init__(self, inputs: Any, device: torch.device, lasting: set[int]) -> None:
-        leaves = _leaves(inputs)
-        self._copies = {
-            i: torch.empty(x.shape, dtype=x.dtype, device=device)
-            for i, x in enumerate(leaves)
-            if isinstance(x, Tensor) and id(x) not in lasting
-        }
-        self._addresses = {i: x.tensor.data_ptr() for i, x in enumerate(leaves) if isinstance(x, InPlace)}
-        self._shifts = torch.zeros(len(self._addresses), dtype=torch.int64, device=device)
-
-    def stand_in(self, inputs: Any) -> Any:
-        """`inputs`, as a graph is to read them."""
-        leaves, structure = pytree.tree_flatten(inputs)
-        moved = {i: InPlace(leaves[i].tensor, shift) for i, shift in zip(self._addresses, self._shifts, strict=True)}
-        return structure.unflatten([(self._copies | moved).get(i, leaf) for i, leaf in enumerate(leaves)])
-
-    def fill(self, inputs: Any) -> None:
-        leaves = _leaves(inputs)
-        for i, slot in self._copies.items():
-            slot.copy_(leaves[i], non_blocking=True)
-        if self._addresses:
-            tensors = ((leaves[i].tensor, address) for i, address in self._addresses.items())
-            shifts = [(x.data_ptr() - address) // x.itemsize for x, address in tensors]
-            self._shifts.copy_(torch.tensor(shifts, device="cpu"), non_blocking=True)
 
 
 class Recording(NamedTuple):
@@ -88,7 +49,7 @@ class Graphs:
             slots, graph = self._stages[function]
             slots.fill(inputs)
         elif self._stream is not None and _is_alone() and _caches_memory(self._stream):
-            lasting = {id(leaf) for _, earlier in self._stages.values() for leaf in _leaves(earlier.result)}
+            lasting = {id(leaf) for _, earlier in self._stages.values() for leaf in leaves(earlier.result)}
             slots = Slots(inputs, self._stream.device, lasting)
             slots.fill(inputs)
             graph = _record(function, slots.stand_in(inputs), self._stream)
@@ -161,42 +122,24 @@ def together(*functions: Callable[[], Any]) -> tuple[Any, ...]:
 
 
 @contextmanager
-def graphs_for(inputs: Any) -> Iterator[Graphs]:
-    """The graphs of a call whose stages are fixed by the layout of the tensors in its `inputs`, and by the rest."""
-    leaves = _leaves(inputs)
-    tensors = [x.tensor if isinstance(x, InPlace) else x for x in leaves if isinstance(x, (InPlace, Tensor))]
-    if (stream := _stream_for(tensors)) is None:
+def graphs_for(inputs: tuple[Any, ...], device: torch.device) -> Iterator[Graphs]:
+    """The graphs of a call whose stages are fixed by the layout of its `inputs`."""
+    if (stream := _stream_for(device)) is None:
         yield Graphs()
         return
-    key = (stream, torch.is_inference_mode_enabled(), *map(_layout, leaves))
-    graphs = _store.take(key) or (Graphs(stream) if _store.due() else None)
+    key = (stream, torch.is_inference_mode_enabled(), *map(layout, leaves(inputs)))
+    graphs = _store.take(key)
+    if graphs is None and _store.due() and size(inputs) <= LARGEST_INPUTS * _memory(device):
+        graphs = Graphs(stream)
     yield graphs or Graphs()
     if graphs is not None:
         _store.put(key, graphs)
 
 
-def _leaves(x: Any) -> list[Any]:
-    """The GPU waits for this, and pytree takes several times as long."""
-    return [leaf for item in x for leaf in _leaves(item)] if isinstance(x, tuple) else [x]
+def _stream_for(device: torch.device) -> torch.cuda.Stream | None:
+    return torch.cuda.current_stream(device.index) if device.type == "cuda" and not torch.version.hip else None
 
 
-def _layout(x: Any) -> Hashable:
-    if isinstance(x, InPlace):
-        return x.tensor.shape, x.tensor.dtype, x.tensor.stride(), x.tensor.data_ptr() % 16
-    return (x.shape, x.dtype) if isinstance(x, Tensor) else x
-
-
-def _stream_for(inputs: list[Tensor]) -> torch.cuda.Stream | None:
-    """The stream that a graph of these inputs would run on, or None if they are not worth one."""
-    device = inputs[0].device
-    if device.type != "cuda" or torch.version.hip:
-        return None
-    return (
-        torch.cuda.current_stream(device) if sum(x.nbytes for x in inputs) <= LARGEST_INPUTS * _memory(device) else None
-    )
-
-
-@lru_cache
 def _memory(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).total_memory
 

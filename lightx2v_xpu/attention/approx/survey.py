@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lightx2v_xpu.attention.approx.order import touching_blocks
 from lightx2v_xpu.attention.approx.packing import Packed, Packing
-from lightx2v_xpu.attention.approx.pooling import QUERY_GROUPS, pooled_attention
+from lightx2v_xpu.attention.approx.pooling import pooled_attention
 from lightx2v_xpu.attention.approx.replay import together
 from lightx2v_xpu.attention.approx.tails import log_mean_exp, median
 from lightx2v_xpu.backends.contract import KEY_BLOCK, QUERY_BLOCK
@@ -72,7 +72,7 @@ def favour_sinks(found: Survey, log_masses: Tensor) -> None:
 
     One such key is lost in its group's mean. A geometric mean finds it, and ignores what only a few rows attend to.
     """
-    found.importance.add_(log_masses.mean(1, keepdim=True).exp_(), alpha=QUERY_GROUPS)
+    found.importance.add_(log_masses.mean(1, keepdim=True).exp_())
 
 
 def _needed(packing: Packing, loud: Tensor) -> Tensor:

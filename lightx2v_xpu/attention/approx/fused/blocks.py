@@ -43,7 +43,7 @@ def pool_blocks(
     own = (tl.program_id(0) * OWN + tl.arange(0, OWN))[:, None]
     for first in range(0, count, BLOCKS):
         p = tl.exp2(_group_scores(q, K, first, count, D, BLOCKS, KEY_GROUPS) - lse[:, None])
-        shares = tl.sum(tl.sum(tl.reshape(p, OWN, QUERY_GROUPS, KEY_GROUPS, BLOCKS), 2), 1)
+        shares = tl.sqrt(tl.sum(tl.sum(tl.reshape(p * p, OWN, QUERY_GROUPS, KEY_GROUPS, BLOCKS), 2), 1))
         blocks = (first + tl.arange(0, BLOCKS))[None, :]
         tl.store(Total + (h * query_blocks + own) * count + blocks, shares, (own < query_blocks) & (blocks < count))
 
