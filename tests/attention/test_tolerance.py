@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from lightx2v_xpu import backends, sdp
 from lightx2v_xpu.attention.approx import (
+    audit,
     control,
     forecast,
     limits,
@@ -75,7 +76,9 @@ def test_a_larger_budget_skips_more(device, dtype):
     densities = []
     for tolerance in (0.02, 0.05, 0.1, 0.3):
         out, exact, outcome = within(Budget(tolerance, GRID), *video(device, dtype=dtype))
-        assert outcome.error == pytest.approx(errors(out, exact).item(), rel=0.3, abs=0.005)
+        # The estimate is from a sample, which seldom holds one of the ten worst rows.
+        by_row = (out - exact).square().sum(-1).flatten().sort().values / exact.square().sum()
+        assert 0.7 * by_row[:-10].sum().sqrt() - 0.005 < outcome.error < 1.3 * by_row.sum().sqrt() + 0.005
         densities.append(outcome.density)
     # A failed audit adds blocks, as at 0.05 in int8, so budgets that are close need not be in order.
     assert densities[0] > densities[2] > densities[3]
@@ -186,6 +189,19 @@ def test_one_head_of_vast_scores_leaves_the_others_their_gain(device):
     q, k, v = video(device)
     q[:, :, 0] *= 64
     assert within(Budget(0.2, GRID), q, k, v)[2].density < 0.8
+
+
+def test_later_rounds_of_an_audit_allow_for_the_rows_they_mend(device):
+    q, k, v = video(device)
+    exact = sdp(q, k, v, backend=kernel(q))
+    out = exact * 1.125
+    size = out[0].float().square().sum(-1).T
+    risks = audit.Risks(torch.stack((size, size * 0)), None, *torch.ones(2, 4, device=device), TOKENS)
+    with mock.patch.object(audit, "ROUNDS", ((1, 1e3), (2, 1e3), (4, 1e3))):
+        found = audit.audit(replay.Graphs(), backends.get(kernel(q)), Call(q, k, v, 0.125), None, out, risks, 0.1)
+    left = errors(out, exact).item() / 1.125
+    assert left < 0.08
+    assert found.error == pytest.approx(left, rel=0.05)
 
 
 def test_an_error_that_more_blocks_cannot_mend_makes_the_call_exact(device):
@@ -380,15 +396,12 @@ def test_the_fused_pass_lists_what_pytorch_does(device, count, shared):
 
 
 def test_the_fused_pass_unpacks_what_pytorch_does(device):
-    pytest.importorskip("triton")
-    kept = Result(torch.randn(1, 150, 3, 72, device=device).half(), torch.randn(1, 150, 3, device=device))
-    values, log_mass = torch.randn(3, 2, 72, device=device), torch.randn(3, 256, device=device)
-    kept.out[:, :9], kept.lse[:, :9], log_mass[:, 5:20] = 0, -torch.inf, -torch.inf
-    arguments = (kept, values, log_mass, torch.randperm(150, device=device))
-    plain, fused = (unpacking.Unpacked(torch.zeros_like(kept.out), values.new_zeros(3, 3, 150)) for _ in range(2))
-    unpacking.fill(plain, *arguments)
-    unpacking.fill_fused(fused, *arguments)
-    torch.testing.assert_close(fused, plain, rtol=1e-3, atol=1e-5)
+    packed = packed_noise(device, 70, 72)._replace(grid=(7, 10, 10))
+    kept = Result(torch.randn(1, 700, 3, 72, device=device).half(), torch.randn(1, 700, 3, device=device))
+    rest = unpacking.StandIns(*(torch.randn(3, *shape, device=device) for shape in ((6, 72), (6, 72), (6,), (768,))))
+    kept.out[:, 120:140], kept.lse[:, 120:140], rest.offset[:, 1] = 0, -torch.inf, -torch.inf
+    fused, plain = both_ways(unpacking, lambda: unpacking.unpack(kept, rest, packed, torch.float16))
+    torch.testing.assert_close(fused, plain, rtol=2e-3, atol=1e-4)
 
 
 @given(st.tuples(st.integers(1, 6), st.integers(1, 20), st.integers(1, 20)))

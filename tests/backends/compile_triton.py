@@ -39,7 +39,7 @@ def launch_all():
             packing.Unread(*[InPlace(x, torch.tensor(0))] * 3, 0.1, None, False), None, int8=True
         )
         kept = Result(x, x[..., 0].float())
-        unpacking.unpack(kept, torch.zeros(2, 3, 128), torch.zeros(2, 384), packed.order, x.dtype)
+        unpacking.unpack(kept, unpacking.StandIns(*torch.zeros(4, 4)), packed, x.dtype)
         skip = pooling.pooled_attention(packed) > 0
         mass, values = rehearsal.block_sums(packed, torch.arange(48))
         rehearsal.level_sums(rehearsal.Blocks(mass, values, mass, values[:, :1], mass, mass), torch.zeros(2, 20))

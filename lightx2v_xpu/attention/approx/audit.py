@@ -16,20 +16,21 @@ from lightx2v_xpu.attention.approx.order import scattered
 from lightx2v_xpu.attention.approx.parts import merge, result_rows, rows_of
 from lightx2v_xpu.attention.approx.probe import attend_rows
 from lightx2v_xpu.attention.approx.replay import Graphs, constant, together
-from lightx2v_xpu.attention.approx.sparse import Estimate
-from lightx2v_xpu.attention.approx.survey import Survey
 from lightx2v_xpu.attention.approx.tails import rare_key_error
 from lightx2v_xpu.backends.contract import QUERY_BLOCK, Backend, Call, Result
 
-# Wide, because errors have a heavy tail: a sample that misses it also underrates its own spread.
-STANDARD_ERRORS = 3.0
+# For each round: its size in first rounds, and the margin in standard errors. The first margin is wide, because errors
+# have a heavy tail: a small sample that misses it also underrates its own spread.
+ROUNDS = ((1, 3.0), (2, 2.5), (4, 2.0))
+# Rounds go on while the limit is within the margin, unless the error is this many times the limit.
+HOPELESS = 3
+# The margin also allows for this many spoiled rows that no sample has seen, which counts in a small call.
+UNSEEN_ROWS = 2
 # Measured errors of peaked heads are typically this many times what normal scores would give.
 TAIL_FACTOR = 2.0
 # The first round checks one row in this many. What a sample can tell depends on its size alone, so that has a limit.
 ONE_IN, ENOUGH_ROWS = 64, 12288
 ROWS_STEP = 2 * QUERY_BLOCK
-# Each round's size, in first rounds. They go on while the limit is within the margin, unless the error is hopeless.
-ROUNDS, HOPELESS = (1, 2, 4), 3
 # Chances are whole numbers of this fraction of the mean, because sums of integers repeat exactly on a GPU.
 TICKETS = 64
 FINE = 2**24
@@ -42,7 +43,7 @@ class Audit(NamedTuple):
 
 
 class Risks(NamedTuple):
-    """All that the draw reads: the fields of `Estimate` and `Survey` with these names, and the number of keys."""
+    """All that the draw reads. `Estimate`, `Survey` and `Forecast` describe the tensors."""
 
     figures: Tensor
     weight: Tensor | None
@@ -55,31 +56,36 @@ class Draw(NamedTuple):
     rows: tuple[Tensor, ...]
     """[R, H] for each round."""
     weights: tuple[Tensor, ...]
-    """What turns a row's squared error into its part of the relative error of the rows that are not checked."""
+    """[2, R, H]: a row's weight in the relative squared error of the rows left unchecked, and of those checked."""
     rare: Tensor
+    """[1, H]: the part expected from rare keys."""
 
 
 def audit(
-    graphs: Graphs, backend: Backend, call: Call, text: Result | None, found: Survey, estimate: Estimate, limit: float
+    graphs: Graphs, backend: Backend, call: Call, text: Result | None, out: Tensor, risks: Risks, limit: float
 ) -> Audit:
-    """The relative error of `estimate`, the attention of `call` merged with `text`. It mends the rows it checks."""
-    out, call = estimate.out, call._replace(need_lse=text is not None)
-    risks = Risks(*estimate[1:], found.score_variance, found.value_variance, call.k.shape[1])
-    drawn = graphs.run(_draw, risks)
-    checked, weighted_total, weighted_variance = 0, 0.0, 0.0
-    for rows, weights in zip(drawn.rows, drawn.weights, strict=True):
+    """The relative error of `out`, the attention of `call` merged with `text`. It mends the rows it checks."""
+    call, drawn = call._replace(need_lse=text is not None), graphs.run(_draw, risks)
+    checked, by_head, variance = 0, [0.0] * out.shape[2], 0.0
+    for rows, weights, (_, standard_errors) in zip(drawn.rows, drawn.weights, ROUNDS, strict=True):
         exact = merge(attend_rows(backend, call, rows), result_rows(text, rows)).out
-        errors = torch.linalg.vector_norm(rows_of(out, rows) - exact, dim=-1)[0].square_().mul_(weights)
+        errors = torch.linalg.vector_norm(rows_of(out, rows) - exact, dim=-1).square_() * weights
         out.scatter_(1, rows[None, :, :, None].expand_as(exact), exact.to(out.dtype))
-        variance, mean, rare = map(sum, torch.stack((*torch.var_mean(errors, 0, correction=0), drawn.rare)).tolist())
-        # The rounds' estimates are averaged, each by its number of rows.
-        checked += len(errors)
-        weighted_total += len(errors) ** 2 * mean
-        weighted_variance += len(errors) ** 3 * variance
-        total, margin = weighted_total / checked, STANDARD_ERRORS * math.sqrt(weighted_variance) / checked
+        spread, _, left, mended, rare = torch.cat((*torch.var_mean(errors, 1, correction=0), drawn.rare)).tolist()
+        # The rounds' estimates are averaged, each by its number of rows, and the earlier ones less what is now mended.
+        count = rows.shape[0]
+        checked += count
+        new = count / checked
+        by_head = [
+            (1 - new) * max(earlier - count * gone, 0) + new * count * found
+            for earlier, gone, found in zip(by_head, mended, left, strict=True)
+        ]
+        variance = (1 - new) ** 2 * variance + new**2 * count * sum(spread)
+        total, margin = sum(by_head), standard_errors * math.sqrt(variance) + UNSEEN_ROWS / out.shape[1:3].numel()
         if not abs(total - limit**2) < min(margin, (HOPELESS * limit) ** 2):
             break
-    return Audit(math.sqrt(total), math.sqrt(max(total + margin, TAIL_FACTOR * rare)))
+    with_tails = sum(max(seen, TAIL_FACTOR * tail) for seen, tail in zip(by_head, rare, strict=True))
+    return Audit(math.sqrt(total), math.sqrt(max(total + margin, with_tails)))
 
 
 def _draw(risks: Risks) -> Draw:
@@ -95,9 +101,11 @@ def _draw(risks: Risks) -> Draw:
         return size_of_all, mass * risks.value_variance * rates / size_of_all
 
     steps = max(round(min(size.numel() / ONE_IN, ENOUGH_ROWS) / len(size) / ROWS_STEP), 1)
-    counts = tuple(ROWS_STEP * steps * multiple for multiple in ROUNDS)
+    counts = tuple(ROWS_STEP * steps * multiple for multiple, _ in ROUNDS)
     (rows, stands_for), (size_of_all, rare) = together(partial(_pick, parts, totals, counts), model)
-    return Draw(rows.T.split(counts), (stands_for.sub_(1).clamp_(min=0) / size_of_all).T.split(counts), rare)
+    itself = stands_for.clamp(max=1)  # A row that stands for less is drawn several times.
+    weights = torch.stack((stands_for - itself, itself)).div_(size_of_all).mT
+    return Draw(rows.T.split(counts), weights.split(counts, dim=1), rare[None])
 
 
 def _pick(parts: Tensor, totals: Tensor, counts: tuple[int, ...]) -> tuple[Tensor, Tensor]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lightx2v_xpu import backends
 from lightx2v_xpu.attention import exact
-from lightx2v_xpu.attention.approx.audit import Audit, audit
+from lightx2v_xpu.attention.approx.audit import Audit, Risks, audit
 from lightx2v_xpu.attention.approx.forecast import Forecast, forecast
 from lightx2v_xpu.attention.approx.limits import has_text, is_brief
 from lightx2v_xpu.attention.approx.packing import Packing, Unread, pack_call
@@ -134,7 +134,7 @@ def _prepare(staged: Staged) -> Prepared:
             partial(select_blocks, calls[True], packing, found, plan), partial(plan.runs_int8_within, WORTH_TRYING)
         )
         chosen.blocks.counts.mul_(usual)
-        wager = carry_out(backend, calls[True], packing, found, chosen)
+        wager = carry_out(backend, calls[True], found, chosen)
     return Prepared(packing, calls, text, found, expected, plan, wager)
 
 
@@ -145,9 +145,10 @@ def _attempts(
     packing, calls, centred_text, found, expected, plan, wager = prepared
 
     def check(done: Pass) -> Attempt:
-        estimate = complete(packing, done, centred_text, call.v.dtype)
-        checked = audit(graphs, backend, call, text, found, estimate, tolerance)
-        return Attempt(done, estimate.out if checked.bound <= tolerance else None, checked)
+        out, figures, weight = complete(packing, done, centred_text, call.v.dtype)
+        risks = Risks(figures, weight, found.score_variance, expected.value_variance, packing.keys)
+        checked = audit(graphs, backend, call, text, out, risks, tolerance)
+        return Attempt(done, out if checked.bound <= tolerance else None, checked)
 
     latest = None
     if wager is not None:
@@ -160,7 +161,7 @@ def _attempts(
 
     def attempt(plan: Plan, earlier: Pass | None) -> Attempt:
         chosen = select_blocks(packed, packing, found, plan, earlier)
-        return check(carry_out(backend, packed, packing, found, chosen, earlier))
+        return check(carry_out(backend, packed, found, chosen, earlier))
 
     if latest is None or not outline.int8:
         latest = attempt(plan, None)

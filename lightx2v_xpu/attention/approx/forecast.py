@@ -12,7 +12,7 @@ from lightx2v_xpu.attention.approx.parts import merge, result_rows, share
 from lightx2v_xpu.attention.approx.probe import attend_rows
 from lightx2v_xpu.attention.approx.rehearsal import Blocks, LevelSums, block_sums, level_sums
 from lightx2v_xpu.attention.approx.replay import constant, together
-from lightx2v_xpu.attention.approx.survey import Survey, favour_sinks, survey
+from lightx2v_xpu.attention.approx.survey import Survey, favour_sinks, survey, value_variance
 from lightx2v_xpu.attention.approx.tails import median, rare_key_error
 from lightx2v_xpu.backends.contract import KEY_BLOCK, QUERY_BLOCK, Backend, Call, Result
 
@@ -27,6 +27,8 @@ WEIGHT_CAP = 8
 TAIL_FACTOR = 3.5
 # Limits on a guess, relative to its row's true mass, which keep it from overflowing.
 LARGEST_LOG, SWAMPED = 30, 1e6
+# The probe runs beside the rehearsal, and leaves it the rest of the GPU.
+PROBE_SHARE = 0.5
 
 
 class Forecast(NamedTuple):
@@ -41,6 +43,8 @@ class Forecast(NamedTuple):
     error: Tensor
     """[H, levels]"""
     int8_error: Tensor
+    value_variance: Tensor
+    """[H]"""
 
 
 class Probe(NamedTuple):
@@ -63,6 +67,7 @@ class Rehearsal(NamedTuple):
     """[H, R, levels], squared."""
     rare: Tensor
     """[H, levels]: a row's expected error from rare keys, squared."""
+    value_variance: Tensor
 
 
 def forecast(backend: Backend, packing: Packing, call: Call, text: Result | None) -> tuple[Survey, Forecast]:
@@ -80,12 +85,13 @@ def forecast(backend: Backend, packing: Packing, call: Call, text: Result | None
         lambda: ((values - rehearsed.exact).square_() * weight[..., None]).sum(),
     )
     error = seen.maximum(rare).cummax(1).values
-    return rehearsed.found, Forecast(rehearsed.threshold, rehearsed.gain, rehearsed.skipped, error, int8_error)
+    tables = (rehearsed.threshold, rehearsed.gain, rehearsed.skipped, error)
+    return rehearsed.found, Forecast(*tables, int8_error, rehearsed.value_variance)
 
 
 def _probe(backend: Backend, packing: Packing, call: Call, text: Result | None, rows: Tensor) -> Probe:
     each_head = rows[:, None].expand(-1, len(packing.centre))
-    dense = attend_rows(backend, call, each_head)
+    dense = attend_rows(backend, call._replace(need_lse=True), each_head, PROBE_SHARE)
     values = dense.out[0] @ projection(call.v.shape[3], rows.device)
     final = merge(dense, None if text is None else result_rows(text, packing.order[each_head]))
     sizes = final.out[0].square().sum((1, 2))
@@ -99,20 +105,25 @@ def _rehearse(packing: Packing, rows: Tensor) -> Rehearsal:
         return log_mass, log_mass.log_softmax(-1), values
 
     (log_mass, log_share, values), found = together(measure, partial(survey, packing))
-    favour_sinks(found, log_share)
 
-    (threshold, skipped), mass, guesses = together(
-        partial(_thresholds, packing, found), log_share.exp, partial(_guess, packing, found, rows, log_mass, log_share)
-    )
-    sums = level_sums(Blocks(mass, values, *guesses), threshold)
+    def by_level() -> tuple[Tensor, Tensor, LevelSums]:
+        favour_sinks(found, log_share)
+        (threshold, skipped), mass, guesses = together(
+            partial(_thresholds, packing, found),
+            log_share.exp,
+            partial(_guess, packing, found, rows, log_mass, log_share),
+        )
+        return threshold, skipped, level_sums(Blocks(mass, values, *guesses), threshold)
+
+    (threshold, skipped, sums), variance = together(by_level, partial(value_variance, packing, found))
 
     def model() -> Tensor:
         lost = sums.mass[0].mean(1)
         rates = rare_key_error(lost, found.score_variance[:, None], packing.keys)
-        return rates * (lost * (TAIL_FACTOR * found.value_variance[:, None]))
+        return rates * (lost * (TAIL_FACTOR * variance[:, None]))
 
     (gain, errors), rare = together(partial(_compare, sums), model)
-    return Rehearsal(found, sums.exact[:, :, 0], threshold, skipped, gain, errors, rare)
+    return Rehearsal(found, sums.exact[:, :, 0], threshold, skipped, gain, errors, rare, variance)
 
 
 def _thresholds(packing: Packing, found: Survey) -> tuple[Tensor, Tensor]:

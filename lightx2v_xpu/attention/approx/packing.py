@@ -133,7 +133,7 @@ def pack_call(call: Unread, grid: Grid | None, int8: bool) -> Packing:
         packed_k, packed_q = together(
             lambda: pack(k, key_order, KEY_BLOCK if int8 else 0, centre=centre),
             # Weighted so, a query's energy is the variance of its products with the keys.
-            lambda: pack(q, order, 1 if int8 else 0, weights=sample.rows.float().var(1)),
+            lambda: pack(q, order, 1 if int8 else 0, weights=_variance(sample.rows)),
         )
         return packed_q, packed_k, centre
 
@@ -145,6 +145,11 @@ def pack_call(call: Unread, grid: Grid | None, int8: bool) -> Packing:
     if mask is not None and mask.dtype == torch.float16:
         mask = unexpanded(mask).float().expand(mask.shape)
     return Packing(packed_q, packed_k, packed_v, centre, grid, queries, keys, scale, mask, causal, blocks)
+
+
+def _variance(rows: Tensor) -> Tensor:
+    """Over the tokens of [H, L, D], in two steps, because a GPU is slow to reduce a few long columns."""
+    return rows.float().unflatten(1, (SMALLEST_BOX, -1)).var(1).mean(1)
 
 
 def blank(x: Tensor, heads: int, tokens: int, scale_rows: int, sketched: bool) -> Packed:

@@ -98,7 +98,7 @@ def tighter(forecast: Forecast, error: float, plan: Plan, int8: bool) -> Plan:
     """A plan for a lower `error` that keeps every block of `plan`. If there is none, it keeps all blocks."""
     levels = torch.arange(forecast.error.shape[1], device=plan.levels.device).minimum(plan.levels[:, None])
     threshold, gain, skipped, errors = (table.gather(1, levels) for table in forecast[:4])
-    return cheapest(Forecast(threshold, gain, skipped, errors, forecast.int8_error), error, (int8,))
+    return cheapest(forecast._replace(threshold=threshold, gain=gain, skipped=skipped, error=errors), error, (int8,))
 
 
 def _at(table: Tensor, levels: Tensor) -> Tensor:

@@ -35,11 +35,11 @@ def mask_rows(call: Call, rows: Tensor) -> Tensor | None:
     return None if mask is None else mask.expand(shape)
 
 
-def attend_rows(backend: Backend, call: Call, rows: Tensor) -> Result:
-    """Rows `[R, H]` of a call of one sample, with the output in fp32."""
+def attend_rows(backend: Backend, call: Call, rows: Tensor, share: float = 1.0) -> Result:
+    """Rows `[R, H]` of a call of one sample, with the output in fp32. It takes this `share` of a GPU."""
     count, heads = rows.shape
     tiles = heads * count_blocks(count, QUERY_BLOCK)
-    splits = max(BUSY_TILES["cpu" if call.q.is_cpu else "gpu"] // tiles, 1)
+    splits = max(int(share * BUSY_TILES["cpu" if call.q.is_cpu else "gpu"] / tiles), 1)
 
     def repeated(x: Tensor) -> Tensor:
         return x.expand(splits, *x.shape[1:])

@@ -13,8 +13,8 @@ from lightx2v_xpu.attention.approx.parts import head_chunks, merge, share
 from lightx2v_xpu.attention.approx.plan import Plan
 from lightx2v_xpu.attention.approx.replay import together
 from lightx2v_xpu.attention.approx.survey import Survey
-from lightx2v_xpu.attention.approx.unpacking import unpack
-from lightx2v_xpu.backends.contract import QUERY_BLOCK, Backend, BlockList, Call, Result
+from lightx2v_xpu.attention.approx.unpacking import StandIns, unpack
+from lightx2v_xpu.backends.contract import Backend, BlockList, Call, Result
 
 
 class Selection(NamedTuple):
@@ -31,10 +31,7 @@ class Pass(NamedTuple):
     kept: Result
     """The kernel's result for all blocks so far."""
     skip: Tensor
-    values: Tensor
-    """[H, query blocks, D]: the mean value of the skipped keys."""
-    log_mass: Tensor
-    """[H, padded Lq]: their estimated mass."""
+    stand_ins: StandIns
 
 
 class Estimate(NamedTuple):
@@ -59,19 +56,17 @@ def select_blocks(call: Call, packing: Packing, found: Survey, plan: Plan, earli
     return Selection(blocks._replace(head_order=head_order), skip, plan.gain)
 
 
-def carry_out(
-    backend: Backend, call: Call, packing: Packing, found: Survey, chosen: Selection, earlier: Pass | None = None
-) -> Pass:
+def carry_out(backend: Backend, call: Call, found: Survey, chosen: Selection, earlier: Pass | None = None) -> Pass:
     kept, stand_ins = together(
         partial(backend.run, call._replace(blocks=chosen.blocks)),
-        partial(_stand_ins, packing, found, chosen.skip, chosen.gain),
+        partial(_stand_ins, found, chosen.skip, chosen.gain),
     )
-    return Pass(merge(kept, earlier and earlier.kept), chosen.skip, *stand_ins)
+    return Pass(merge(kept, earlier and earlier.kept), chosen.skip, stand_ins)
 
 
 def complete(packing: Packing, done: Pass, text: Result | None, dtype: torch.dtype) -> Estimate:
     """Add the stand-ins, and the attention to the text, to the kernel's result."""
-    out, figures = unpack(done.kept, done.values, done.log_mass, packing.order, dtype)
+    out, figures = unpack(done.kept, done.stand_ins, packing, dtype)
     if text is None:
         return Estimate(out, figures[:2], None)
     video = Result(out, figures[2].T[None])
@@ -80,19 +75,12 @@ def complete(packing: Packing, done: Pass, text: Result | None, dtype: torch.dty
     return Estimate(final.out, figures[:2], share(video, final)[0].square_().T)
 
 
-def _stand_ins(packing: Packing, found: Survey, skip: Tensor, gain: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean value of what each query block skips, and each row's log mass for it."""
-    values, log_mass, dtype = [], [], estimating_dtype(skip)
-    rows = packing.q.rows.unflatten(1, (-1, QUERY_BLOCK))
-    for heads in head_chunks(skip, max(4 * skip[0].numel(), 0 if rows.dtype == dtype else rows[0].numel())):
+def _stand_ins(found: Survey, skip: Tensor, gain: Tensor) -> StandIns:
+    means, log_mass, dtype = [], [], estimating_dtype(skip)
+    for heads in head_chunks(skip, 4 * skip[0].numel()):
         scores = (found.queries[heads] @ found.keys[heads].mT).where(skip[heads], -math.inf)
         weights = scores.softmax(-1).to(dtype)
-        means = (weights @ torch.cat((found.values[heads], found.keys[heads]), dim=-1).to(dtype)).nan_to_num_(0)
-        value, key = means.chunk(2, dim=-1)
-        total = (scores.amax(-1) + (gain[heads, None] / weights.amax(-1).nan_to_num_(1)).log_())[..., None]
-        # To first order, a row differs from its block's mean query by its score for the mean skipped key.
-        tilts = (rows[heads].to(dtype) @ key[..., None])[..., 0]
-        total.sub_(tilts.mean(-1, keepdim=True, dtype=torch.float32), alpha=packing.scale)
-        values.append(value)
-        log_mass.append(total.add(tilts, alpha=packing.scale))
-    return torch.cat(values).float(), torch.cat(log_mass).flatten(1).add_(found.spread)
+        means.append(weights @ torch.cat((found.values[heads], found.keys[heads]), dim=-1).to(dtype))
+        log_mass.append(scores.amax(-1) + (gain[heads, None] / weights.amax(-1).nan_to_num_(1)).log_())
+    values, keys = (x.float().contiguous() for x in torch.cat(means).nan_to_num_(0).chunk(2, dim=-1))
+    return StandIns(values, keys, torch.cat(log_mass) - (found.queries * keys).sum(-1), found.spread)

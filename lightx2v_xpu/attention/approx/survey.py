@@ -31,8 +31,8 @@ class Survey(NamedTuple):
     """[H, padded Lq]: how far a row's log mean of exponentials lies above the score of the mean key."""
     values: Tensor
     """[H, key blocks, D]"""
-    value_variance: Tensor
-    """[H]: summed over channels, among the blocks that may be skipped."""
+    loud: Tensor
+    """[H, key blocks]: whether the block has an unusually large key or value."""
 
 
 def survey(packing: Packing) -> Survey:
@@ -47,24 +47,29 @@ def survey(packing: Packing) -> Survey:
         variance = q.energy * (packing.scale**2 * _share_within_blocks(k, means))
         return means, log_mean_exp(variance.sqrt_(), packing.keys)
 
-    def of_values() -> tuple[Tensor, Tensor, Tensor]:
-        key_energy, value_energy = (x.energy.unflatten(-1, (-1, KEY_BLOCK))[:, :count] for x in (k, v))
-        loud_keys, loud_queries, means, energy = together(
-            lambda: _loud(torch.stack((key_energy, value_energy))).any(0),
+    def needed() -> tuple[Tensor, Tensor]:
+        loud_keys, loud_queries = together(
+            lambda: _loud(torch.stack((k.energy, v.energy)).unflatten(-1, (-1, KEY_BLOCK))[:, :, :count]).any(0),
             lambda: _loud(q.energy.unflatten(-1, (-1, QUERY_BLOCK))),
-            lambda: v.block_means(KEY_BLOCK)[:, :count],
-            lambda: value_energy.mean(-1),
         )
-        needed, variance = together(
-            lambda: _needed(packing, loud_keys[:, None] | loud_queries[..., None]),
-            lambda: _variance(means, energy, packing.blocks.whole.any(1) > loud_keys),
-        )
-        return needed, means, variance
+        return _needed(packing, loud_keys[:, None] | loud_queries[..., None]), loud_keys
 
-    importance, queries, keys, (needed, *values) = together(
-        partial(pooled_attention, packing), of_queries, of_keys, of_values
+    importance, (never_skipped, loud), (queries, variance), (keys, spread), values = together(
+        partial(pooled_attention, packing), needed, of_queries, of_keys, lambda: v.block_means(KEY_BLOCK)[:, :count]
     )
-    return Survey(importance.masked_fill_(needed, math.inf), *queries, *keys, *values)
+    return Survey(importance.masked_fill_(never_skipped, math.inf), queries, variance, keys, spread, values, loud)
+
+
+def value_variance(packing: Packing, found: Survey) -> Tensor:
+    """[H]: summed over channels, among the blocks that may be skipped."""
+    among = packing.blocks.whole.any(1) > found.loud
+    share = among / among.sum(1, keepdim=True).clamp(min=1)
+    energy, mean = together(
+        lambda: (share * packing.v.energy.unflatten(-1, (-1, KEY_BLOCK))[:, : share.shape[1]].mean(-1)).sum(1),
+        lambda: (share[..., None] * found.values).sum(1),
+    )
+    variance: Tensor = energy - mean.square().sum(1)
+    return variance
 
 
 def favour_sinks(found: Survey, log_masses: Tensor) -> None:
@@ -87,11 +92,6 @@ def _needed(packing: Packing, loud: Tensor) -> Tensor:
 def _loud(energy: Tensor) -> Tensor:
     peaks = energy.amax(-1)
     return peaks > LOUD * median(peaks, -1)
-
-
-def _variance(means: Tensor, energy: Tensor, among: Tensor) -> Tensor:
-    share = among / among.sum(1, keepdim=True).clamp(min=1)
-    return (share * energy).sum(1) - (share[..., None] * means).sum(1).square().sum(1)
 
 
 def _share_within_blocks(k: Packed, means: Tensor) -> Tensor:

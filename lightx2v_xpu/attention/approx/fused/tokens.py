@@ -75,7 +75,7 @@ def pack_block(
 
 @triton.jit(do_not_specialize=["tokens", "length", "heads"])
 def unpack_rows(
-    Kept, KeptLse, Values, LogMass, Order, Out, Figures, tokens, length, heads,
+    Kept, KeptLse, Values, Keys, Offset, Spread, Q, Order, Out, Figures, tokens, length, heads, scale,
     D: tl.constexpr, BLOCK_D: tl.constexpr, ROWS: tl.constexpr, QUERY_BLOCK: tl.constexpr,
 ):  # fmt: skip
     h = (tl.program_id(0) % heads).to(tl.int64)
@@ -85,14 +85,16 @@ def unpack_rows(
     live = rows < tokens
     real = live[:, None] & (d < D)
 
-    kept, rest = tl.load(KeptLse + rows * heads + h, live, 0), tl.load(LogMass + h * length + rows)
+    block, packed = (h * length + m) // QUERY_BLOCK, h * length + rows
+    channels = tl.broadcast_to(block * D + d, ROWS, BLOCK_D)
+    scores = tl.sum(tl.load(Q + packed[:, None] * D + d, d < D, 0) * tl.load(Keys + channels, d < D, 0), 1)
+    rest = scores * scale + tl.load(Offset + block) + tl.load(Spread + packed)
+    kept = tl.load(KeptLse + rows * heads + h, live, 0)
     top = tl.maximum(tl.maximum(kept, rest), -1e30)
     total = tl.exp(kept - top) + tl.exp(rest - top)
     guessed = tl.exp(rest - top) / tl.maximum(total, 1)
     x = tl.load(Kept + (rows * heads + h)[:, None] * D + d, real, 0).to(tl.float32)
-    x += guessed[:, None] * (
-        tl.load(Values + tl.broadcast_to((h * length + m) // QUERY_BLOCK * D + d, ROWS, BLOCK_D), d < D, 0) - x
-    )
+    x += guessed[:, None] * (tl.load(Values + channels, d < D, 0) - x)
 
     target = tl.load(Order + rows, live, 0)
     tl.store(Out + (target * heads + h)[:, None] * D + d, x, real)
