@@ -20,9 +20,9 @@ from lightx2v_xpu.attention.approx import (
     parts,
     pooling,
     probe,
-    rehearsal,
     replay,
     sparse,
+    sums,
     unpacking,
 )
 from lightx2v_xpu.attention.approx.order import compact_order, touching_blocks
@@ -161,6 +161,13 @@ def test_masks_keep_their_meaning(device, kind):
     out, exact, outcome = within(Budget(0.2, GRID), q, k, v, **options)
     assert outcome.density < 1
     assert out[exact.eq(0).all(-1)].eq(0).all()
+
+
+def test_padding_keys_cost_no_sparsity(device):
+    q, k, v = video(device)
+    q *= 0.1
+    padded = within(Budget(0.05), q, k, v, mask=torch.arange(TOKENS, device=device) < 2048)[2]
+    assert padded.density < within(Budget(0.05), q, k[:, :2048], v[:, :2048])[2].density + 0.1
 
 
 @settings(max_examples=8)
@@ -363,25 +370,25 @@ SIZES = pytest.mark.parametrize(("keys", "dim"), [(640, 64), (1100, 72), (9000, 
 @SIZES
 def test_the_fused_pass_pools_as_pytorch_does(device, keys, dim):
     packed = packed_noise(device, keys, dim)._replace(scale=-0.7)
-    fused, plain = both_ways(pooling, lambda: pooling.pooled_attention(packed))
+    fused = both_ways(pooling, lambda: pooling.pooled_attention(packed))[0]
+    plain = torch.empty_like(fused)
+    pooling.fill(plain, packed._replace(k=packed.k._replace(means=packed.k.means.float())))
     torch.testing.assert_close(fused, plain, rtol=ESTIMATES["rtol"], atol=0)
 
 
 @SIZES
 def test_the_fused_passes_rehearse_as_pytorch_does(device, keys, dim):
     packed, rows = packed_noise(device, keys, dim), torch.randperm(700, device=device)[:70]
-    fused = both_ways(rehearsal, lambda: rehearsal.block_sums(packed, rows))[0]
+    fused = both_ways(sums, lambda: sums.block_sums(packed, rows))[0]
     in_fp32 = packed._replace(v=packed.v._replace(sketch=packed.sketch.float()))
-    with mock.patch.object(rehearsal, "fuses", return_value=False):
-        torch.testing.assert_close(fused, rehearsal.block_sums(in_fp32, rows), check_dtype=False, **ESTIMATES)
+    with mock.patch.object(sums, "fuses", return_value=False):
+        torch.testing.assert_close(fused, sums.block_sums(in_fp32, rows), check_dtype=False, **ESTIMATES)
 
     true, guessed, tilts, importance = torch.rand(4, *fused.log_mass.shape, device=device)
     importance[..., 0] = torch.inf
-    blocks = rehearsal.Blocks(
-        true / keys**0.5, fused.values, guessed / keys**0.5, fused.values[:, :1], tilts, importance
-    )
+    blocks = sums.Blocks(true / keys**0.5, fused.values, guessed / keys**0.5, fused.values[:, :1], tilts, importance)
     threshold = torch.rand(3, 20, device=device)
-    torch.testing.assert_close(*both_ways(rehearsal, lambda: rehearsal.level_sums(blocks, threshold)), **ESTIMATES)
+    torch.testing.assert_close(*both_ways(sums, lambda: sums.level_sums(blocks, threshold)), **ESTIMATES)
 
 
 @pytest.mark.parametrize(("count", "shared"), [(5, (1, 1)), (70, (1, 4)), (1100, (3, 4))])

@@ -11,7 +11,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from lightx2v_xpu.attention.approx import listing, packing, pooling, rehearsal, unpacking
+from lightx2v_xpu.attention.approx import listing, packing, pooling, sums, unpacking
 from lightx2v_xpu.attention.approx.fused import blocks, tokens
 from lightx2v_xpu.attention.approx.slots import InPlace
 from lightx2v_xpu.attention.masks import BlockMap, block_list, block_map
@@ -32,7 +32,7 @@ def launch_all():
     launcher.launch(masked._replace(blocks=block_list(block_map(masked), masked)))
 
     with contextlib.ExitStack() as stack:
-        for module in (packing, unpacking, pooling, rehearsal, listing):
+        for module in (packing, unpacking, pooling, sums, listing):
             stack.enter_context(mock.patch.object(module, "fuses"))
         stack.enter_context(mock.patch.object(packing, "estimating_dtype", return_value=x.dtype))
         packed = packing.pack_call(
@@ -41,8 +41,8 @@ def launch_all():
         kept = Result(x, x[..., 0].float())
         unpacking.unpack(kept, unpacking.StandIns(*torch.zeros(4, 4)), packed, x.dtype)
         skip = pooling.pooled_attention(packed) > 0
-        mass, values = rehearsal.block_sums(packed, torch.arange(48))
-        rehearsal.level_sums(rehearsal.Blocks(mass, values, mass, values[:, :1], mass, mass), torch.zeros(2, 20))
+        mass, values = sums.block_sums(packed, torch.arange(48))
+        sums.level_sums(sums.Blocks(mass, values, mass, values[:, :1], mass, mass), torch.zeros(2, 20))
         listing.kept_blocks(BlockMap(skip, skip), skip, masked)
     launcher.launch(packed.as_call(int8=True))
 

@@ -1,24 +1,22 @@
 """One pass over each of Q, K and V: reorder, centre, quantise, and take the statistics that selection needs."""
 
-from functools import partial, reduce
+from functools import partial
 from typing import NamedTuple
 
-import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from lightx2v_xpu.attention.approx.fused import fuses
+from lightx2v_xpu.attention.approx.mixing import SKETCH_COLUMNS, mixed_channels, projection, rotation, signs, tile_width
 from lightx2v_xpu.attention.approx.order import SMALLEST_BOX, compact_order, compact_places, scattered
-from lightx2v_xpu.attention.approx.replay import constant, together
+from lightx2v_xpu.attention.approx.replay import together
 from lightx2v_xpu.attention.approx.slots import InPlace
 from lightx2v_xpu.attention.masks import BlockMap, block_map
 from lightx2v_xpu.attention.site import Grid
-from lightx2v_xpu.backends.contract import KEY_BLOCK, QUERY_BLOCK, Call, Scales, count_blocks, power_of_two, unexpanded
+from lightx2v_xpu.backends.contract import KEY_BLOCK, QUERY_BLOCK, Call, Scales, count_blocks, unexpanded
 
 INT8_MAX = 127
 MOMENT_KEYS = 512
-SKETCH_COLUMNS = 16
 
 
 class Unread(NamedTuple):
@@ -165,39 +163,6 @@ def blank(x: Tensor, heads: int, tokens: int, scale_rows: int, sketched: bool) -
     )
 
 
-@constant
-def rotation(dim: int, device: torch.device) -> Tensor:
-    """[D, D]: random signs, then a Hadamard transform of each group of channels, with entries of 1 and -1.
-
-    It spreads a large channel over the rest, which would otherwise share a few of int8's steps.
-    """
-    mixed = _mixed_channels(dim)
-    hadamard = reduce(np.kron, [np.array([[1, 1], [1, -1]])] * (mixed.bit_length() - 1))
-    groups = torch.from_numpy(np.kron(np.eye(dim // mixed, dtype=np.int8), hadamard)).to(device)
-    return (_signs(dim, device)[:, None] * groups).bfloat16()
-
-
-@constant
-def projection(dim: int, device: torch.device) -> Tensor:
-    """[D, SKETCH_COLUMNS]: each column sums adjacent channels with random signs, which keeps a length on average."""
-    column = torch.arange(dim, device=device) // (tile_width(dim) // SKETCH_COLUMNS)
-    return _signs(dim, device)[:, None] * F.one_hot(column, SKETCH_COLUMNS)
-
-
-def tile_width(dim: int) -> int:
-    return max(power_of_two(dim), SKETCH_COLUMNS)
-
-
-@constant
-def _signs(dim: int, device: torch.device) -> Tensor:
-    return torch.from_numpy(np.random.default_rng(0).choice([-1, 1], dim)).to(device, torch.float32)
-
-
-def _mixed_channels(dim: int) -> int:
-    """The largest power of two that divides `dim`."""
-    return dim & -dim
-
-
 def fill(
     packed: Packed, source: InPlace, order: Tensor, centre: Tensor | None = None, weights: Tensor | None = None
 ) -> None:
@@ -216,7 +181,7 @@ def fill(
             groups = (packed.rows[h] @ rotation(x.shape[2], x.device)).float().view(packed.scales.shape[1], -1)
             steps = groups.abs().amax(1).clamp(min=1e-30) / INT8_MAX
             packed.int8[h] = groups.div_(steps[:, None]).round_().view_as(rows)
-            packed.scales[h] = steps * _mixed_channels(x.shape[2]) ** -0.5
+            packed.scales[h] = steps * mixed_channels(x.shape[2]) ** -0.5
 
 
 def fill_fused(
@@ -227,8 +192,8 @@ def fill_fused(
     x, (heads, length, dim) = source.tensor, packed.rows.shape
     with torch.accelerator.device_index(x.device.index):
         pack_block[(length // KEY_BLOCK * heads,)](
-            x, source.shift, order, centre, weights, _signs(dim, x.device), *packed, x.stride()[1:], len(order), length,
+            x, source.shift, order, centre, weights, signs(dim, x.device), *packed, x.stride()[1:], len(order), length,
             heads, heads // x.shape[2],
             D=dim, BLOCK_D=tile_width(dim), ROWS=KEY_BLOCK, BOX=SMALLEST_BOX, INT8_MAX=INT8_MAX, COLUMNS=SKETCH_COLUMNS,
-            MIXED=_mixed_channels(dim), SCALE_EACH_ROW=packed.scales is not None and packed.scales.shape[1] == length,
+            MIXED=mixed_channels(dim), SCALE_EACH_ROW=packed.scales is not None and packed.scales.shape[1] == length,
         )  # fmt: skip

@@ -17,6 +17,8 @@ PLAIN_TIME = {"cuda": 1.13}
 # The squared error of rounding the packed tensors and the output to bf16.
 ROUNDING = 0.004**2
 PRICES = 256
+# The further off a forecast was, the more a mend overshoots, by this power.
+OVERSHOOT = 1.25
 
 
 class Outline(NamedTuple):
@@ -34,7 +36,8 @@ class Outline(NamedTuple):
     def lowered(self, measured: float, wanted: float) -> float:
         """The error to plan for, if skipped blocks are the reason that a higher one than `wanted` was `measured`."""
         floor = min(self.floor, wanted) ** 2
-        return math.sqrt(floor + max(self.error**2 - floor, 0) * (wanted**2 - floor) / (measured**2 - floor))
+        cut = ((wanted**2 - floor) / (measured**2 - floor)) ** OVERSHOOT
+        return math.sqrt(floor + max(self.error**2 - floor, 0) * cut)
 
 
 class Plan(NamedTuple):

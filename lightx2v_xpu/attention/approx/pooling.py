@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from lightx2v_xpu.attention.approx.fused import MAX_PRODUCT_DIM, fuses
+from lightx2v_xpu.attention.approx.mixing import tile_width
 from lightx2v_xpu.attention.approx.order import SMALLEST_BOX
-from lightx2v_xpu.attention.approx.packing import Packing, tile_width
+from lightx2v_xpu.attention.approx.packing import Packing
 from lightx2v_xpu.attention.approx.parts import head_chunks
 from lightx2v_xpu.backends.contract import KEY_BLOCK, QUERY_BLOCK, count_blocks
 

@@ -1,129 +1,169 @@
-"""For sampled rows: what the blocks that each level would skip add to a row, in truth and by their stand-ins.
+"""A rehearsal on sampled rows: the error that each would have at each level of sparsity."""
 
-Values are taken in the few columns of V's sketch.
-"""
-
+from functools import partial
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from lightx2v_xpu.attention.approx.fused import MAX_PRODUCT_DIM, fuses
-from lightx2v_xpu.attention.approx.packing import SKETCH_COLUMNS, Packing, tile_width
-from lightx2v_xpu.attention.approx.parts import head_chunks
-from lightx2v_xpu.attention.approx.probe import mask_rows
-from lightx2v_xpu.backends.contract import KEY_BLOCK, count_blocks, power_of_two
+from lightx2v_xpu.attention.approx.order import scattered
+from lightx2v_xpu.attention.approx.packing import Packing
+from lightx2v_xpu.attention.approx.replay import constant, together
+from lightx2v_xpu.attention.approx.sums import Blocks, LevelSums, block_sums, level_sums
+from lightx2v_xpu.attention.approx.survey import Survey, survey, value_variance
+from lightx2v_xpu.attention.approx.tails import median, rare_key_error
+from lightx2v_xpu.backends.contract import KEY_BLOCK, QUERY_BLOCK
 
-FUSED_ROWS, FUSED_BLOCKS = 64, 8
-# Four warps would use Hopper's wgmma, and ptxas 12.8 miscompiles these narrow products into a read out of bounds.
-FUSED_WARPS = 2
+# The shares of its blocks that a head may skip, roughly, after a first level that skips none.
+SKIPPED = (
+    0.1, 0.2, 0.28, 0.36, 0.43, 0.5, 0.56, 0.62, 0.68, 0.73, 0.78, 0.82, 0.86, 0.89, 0.92, 0.94, 0.96, 0.975, 0.99,
+)  # fmt: skip
+QUANTILE_SAMPLE = 1024
+# Measured errors of peaked heads are up to this many times what normal scores would give.
+TAIL_FACTOR = 3.5
+# Limits on a guess, relative to its row's true mass, which keep it from overflowing.
+LARGEST_LOG, SWAMPED = 30, 1e6
 
 
-class BlockSums(NamedTuple):
-    log_mass: Tensor
-    """[H, R, blocks], fp32: the log-sum-exp of a row's scores in each key block."""
+class Truth(NamedTuple):
+    """Of the sampled rows. The first two are as in `Blocks`."""
+
+    mass: Tensor
     values: Tensor
-    """[H, R, blocks, columns]: its attention within that block."""
+    typical: Tensor
+    """[H, 1, blocks]: the geometric mean of the rows' masses, which ignores what only a few rows attend to."""
+    overall: Tensor
+    """[H, 1]: its median."""
+    lse: Tensor
+    """[H, R, 1]"""
 
 
-class Blocks(NamedTuple):
-    """All are [H, R, blocks], and the values have columns besides."""
+class Guess(NamedTuple):
+    """What the survey says of the same rows, as in `Blocks`."""
 
-    true_mass: Tensor
-    true_values: Tensor
-    guessed_mass: Tensor
-    guessed_values: Tensor
-    """The same for all rows, so R is 1."""
+    log_mass: Tensor
+    values: Tensor
     tilts: Tensor
-    """How far the row's own score for the block's mean key lies above that of its query block's mean."""
     importance: Tensor
 
 
-class LevelSums(NamedTuple):
-    """Over the blocks that each level skips, in fp32."""
-
-    mass: Tensor
-    """[2, H, R, levels]: true, and guessed."""
-    values: Tensor
-    """[2, H, R, levels, columns], weighted by those masses."""
-    tilt: Tensor
-    """[H, R, levels], weighted by the guessed masses."""
+class Rehearsal(NamedTuple):
+    found: Survey
     exact: Tensor
-    """[H, R, 1, columns]: the true values over all blocks."""
+    """[H, R, columns]"""
+    threshold: Tensor
+    skipped: Tensor
+    gain: Tensor
+    errors: Tensor
+    """[H, R, levels], squared."""
+    rare: Tensor
+    """[H, levels]: a row's expected error from rare keys, squared."""
+    value_variance: Tensor
 
 
-def block_sums(packing: Packing, rows: Tensor) -> BlockSums:
-    """Of the packed `rows` [R]."""
-    heads, _, dim = packing.k.rows.shape
-    shape = (heads, len(rows), count_blocks(packing.keys, KEY_BLOCK))
-    sums = BlockSums(packing.centre.new_empty(shape), packing.sketch.new_empty(*shape, SKETCH_COLUMNS))
-    fused = fuses(rows) and not packing.masked and dim <= MAX_PRODUCT_DIM
-    (fill_blocks_fused if fused else fill_blocks)(sums, packing, rows)
-    return sums
+def rehearse(packing: Packing, rows: Tensor) -> Rehearsal:
+    """Survey the blocks, and try every level on the packed `rows` [R]."""
+
+    def look() -> tuple[Survey, Tensor, Guess]:
+        found = survey(packing)
+        quantiles, guess = together(partial(_quantiles, found), partial(_guess, packing, found, rows))
+        return found, quantiles, guess
+
+    truth, (found, quantiles, guess) = together(partial(_measure, packing, rows), look)
+    # A sink key is lost in its group's mean, so each block's typical mass is added to its importance.
+    guessed_mass, importance, threshold = together(
+        lambda: (guess.log_mass - truth.lse).clamp_(max=LARGEST_LOG).exp_(),
+        lambda: guess.importance + truth.typical,
+        lambda: F.pad(quantiles + truth.overall, (1, 0)),
+    )
+
+    def count() -> Tensor:
+        found.importance.add_(truth.typical)
+        below = (_sample(found)[:, None] < threshold[..., None]).sum(-1)
+        return below / (packing.blocks.visited.mean(dtype=torch.float32) * (len(below) * QUANTILE_SAMPLE))
+
+    blocks = Blocks(truth.mass, truth.values, guessed_mass, guess.values, guess.tilts, importance)
+    sums, skipped, variance = together(
+        partial(level_sums, blocks, threshold), count, partial(value_variance, packing, found)
+    )
+
+    def model() -> Tensor:
+        lost = sums.mass[0].mean(1)
+        rates = rare_key_error(lost, found.score_variance[:, None], packing.keys)
+        return rates * (lost * (TAIL_FACTOR * variance[:, None]))
+
+    (gain, errors), rare = together(partial(_compare, sums), model)
+    return Rehearsal(found, sums.exact[:, :, 0], threshold, skipped, gain, errors, rare, variance)
 
 
-def level_sums(blocks: Blocks, threshold: Tensor) -> LevelSums:
-    """A level skips the blocks whose importance is below its `threshold`, [H, levels]."""
-    shape = (2, *blocks.importance.shape[:2], threshold.shape[1])
-    sizes = (shape, (*shape, SKETCH_COLUMNS), shape[1:], (*shape[1:3], 1, SKETCH_COLUMNS))
-    found = LevelSums(*map(threshold.new_empty, sizes))
-    (fill_levels_fused if fuses(threshold) else fill_levels)(found, blocks, threshold)
-    return found
+def _measure(packing: Packing, rows: Tensor) -> Truth:
+    log_mass, values = block_sums(packing, rows)
+    log_share = log_mass.log_softmax(-1)
+
+    def usual() -> tuple[Tensor, Tensor]:
+        typical = log_share.mean(1, keepdim=True).exp_()
+        return typical, median(typical[:, 0], 1)
+
+    (typical, overall), mass, lse = together(usual, log_share.exp, lambda: log_mass[..., :1] - log_share[..., :1])
+    return Truth(mass, values, typical, overall, lse)
 
 
-def fill_blocks(sums: BlockSums, packing: Packing, rows: Tensor) -> None:
-    dtype, count, keys = sums.values.dtype, sums.values.shape[2], packing.keys
-    lowest, (all_heads, length, dim) = torch.finfo(dtype).min, packing.k.rows.shape
-    masks = mask_rows(packing.as_call(), rows[:, None].expand(-1, all_heads))
-    for heads in head_chunks(sums.values, max(len(rows), dim) * length):
-        k, sketch = (x[heads, : count * KEY_BLOCK].to(dtype) for x in (packing.k.rows, packing.sketch))
-        # With rows outermost, the blocks of all heads form one batch for the second product, with no copy.
-        s = k.new_empty(len(rows), *k.shape[:2])
-        torch.bmm(packing.q.rows[heads, rows].to(dtype) * packing.scale, k.mT, out=s.transpose(0, 1))
-        s[..., keys:] = lowest
-        if masks is not None:
-            mask, real = masks[0, heads].transpose(0, 1), s[..., :keys]
-            real.copy_(real.where(mask, lowest) if mask.dtype == torch.bool else (real + mask).clamp(min=lowest))
-        s = s.unflatten(2, (count, KEY_BLOCK))
-        top = s.amax(-1, keepdim=True)
-        total = s.sub_(top).exp_().sum(-1, keepdim=True, dtype=torch.float32)
-        sums.log_mass[heads] = (top + total.log())[..., 0].transpose(0, 1)
-        by_block = s.flatten(1, 2).transpose(0, 1) @ sketch.reshape(-1, KEY_BLOCK, SKETCH_COLUMNS)
-        sums.values[heads] = by_block.unflatten(0, (-1, count)).transpose(1, 2) / total.transpose(0, 1)
+def _sample(found: Survey) -> Tensor:
+    flat = found.importance.flatten(1)
+    return flat.index_select(1, scattered(QUANTILE_SAMPLE, flat.shape[1], flat.device))
 
 
-def fill_blocks_fused(sums: BlockSums, packing: Packing, rows: Tensor) -> None:
-    from lightx2v_xpu.attention.approx.fused.blocks import sum_blocks
-
-    q, k, count = packing.q.rows, packing.k.rows, sums.values.shape[2]
-    heads, length, dim = k.shape
-    with torch.accelerator.device_index(k.device.index):
-        sum_blocks[count_blocks(len(rows), FUSED_ROWS), count_blocks(count, FUSED_BLOCKS), heads](
-            q, k, packing.sketch, rows, *sums, len(rows), q.shape[1], length, packing.keys, packing.scale,
-            D=dim, BLOCK_D=tile_width(dim), ROWS=FUSED_ROWS, KEYS=KEY_BLOCK, BLOCKS=FUSED_BLOCKS,
-            COLUMNS=SKETCH_COLUMNS, num_warps=FUSED_WARPS, num_stages=2,
-        )  # fmt: skip
+def _quantiles(found: Survey) -> Tensor:
+    sample = _sample(found)
+    ranked, places = together(
+        lambda: sample.sort().values,
+        lambda: ((sample < torch.inf).sum(1, keepdim=True) * _levels(sample.device)).long(),
+    )
+    return torch.gather(ranked, 1, places)
 
 
-def fill_levels(found: LevelSums, blocks: Blocks, threshold: Tensor) -> None:
-    for heads in head_chunks(threshold, blocks.importance[0].numel() * threshold.shape[1]):
-        part = Blocks(*(x[heads] for x in blocks))
-        skip = threshold.new_empty(found.tilt[heads].shape + part.importance.shape[2:])
-        torch.lt(part.importance[:, :, None], threshold[heads, None, :, None], out=skip)
-        true = part.true_mass[..., None] * part.true_values
-        found.exact[heads] = true.sum(2, keepdim=True)
-        found.values[0, heads] = skip @ true
-        found.values[1, heads] = skip @ (part.guessed_mass[..., None] * part.guessed_values)
-        rest = skip @ torch.stack((part.true_mass, part.guessed_mass, part.guessed_mass * part.tilts), dim=-1)
-        found.mass[0, heads], found.mass[1, heads], found.tilt[heads] = rest.unbind(-1)
+def _guess(packing: Packing, found: Survey, rows: Tensor) -> Guess:
+    blocks, count = rows // QUERY_BLOCK, found.keys.shape[1]
+
+    def scores() -> Tensor:
+        pooled = found.queries.index_select(1, blocks)
+        own = packing.q.rows.index_select(1, rows).float().mul_(packing.scale).sub_(pooled)
+        return torch.cat((pooled, own), dim=1) @ found.keys.mT
+
+    both, spread, values, importance = together(
+        scores,
+        lambda: found.spread.index_select(1, rows)[..., None],
+        lambda: packing.sketch.unflatten(1, (-1, KEY_BLOCK))[:, :count].mean(2)[:, None],
+        lambda: found.importance.index_select(1, blocks),
+    )
+    pooled, tilts = both.chunk(2, dim=1)
+    return Guess(pooled + spread, values, tilts.contiguous(), importance)
 
 
-def fill_levels_fused(found: LevelSums, blocks: Blocks, threshold: Tensor) -> None:
-    from lightx2v_xpu.attention.approx.fused.blocks import sum_levels
+def _compare(sums: LevelSums) -> tuple[Tensor, Tensor]:
+    """Each level's gain, and each row's squared error at that level."""
+    lost, guessed = sums.mass
 
-    (heads, rows, count), levels = blocks.importance.shape, threshold.shape[1]
-    with torch.accelerator.device_index(threshold.device.index):
-        sum_levels[rows, heads](
-            *(x.contiguous() for x in (*blocks, threshold)), *found, count, LEVELS=levels,
-            BLOCK_L=max(power_of_two(levels + 1), 16), BLOCKS=64, COLUMNS=SKETCH_COLUMNS, num_warps=FUSED_WARPS,
-        )  # fmt: skip
+    def calibrate() -> tuple[Tensor, Tensor]:
+        lean = (sums.tilt / guessed).clamp_(max=LARGEST_LOG).exp_()
+        # A row that skips nothing gives 0 / 0. A guess is of one key's mass, so a block's is the neutral vote.
+        gain = median((lost / (guessed * lean)).nan_to_num_(KEY_BLOCK, KEY_BLOCK), 1)
+        return gain[:, 0], lean.mul_(gain)
+
+    (gain, factor), pull, ceiling = together(
+        calibrate,
+        partial(torch.addcmul, sums.values, sums.mass[..., None], sums.exact, value=-1),
+        lambda: SWAMPED / guessed.clamp(min=1e-30),
+    )
+    factor = factor.fmin(ceiling)
+    miss, total = together(
+        lambda: torch.linalg.vector_norm(torch.addcmul(pull[0], pull[1], factor[..., None], value=-1), dim=-1),
+        lambda: (1 - lost).addcmul_(guessed, factor).clamp_(min=1e-9),
+    )
+    return gain, miss.div_(total).square_()
+
+
+@constant
+def _levels(device: torch.device) -> Tensor:
+    return torch.tensor(SKIPPED, dtype=torch.float32, device=device)

@@ -72,14 +72,6 @@ def value_variance(packing: Packing, found: Survey) -> Tensor:
     return variance
 
 
-def favour_sinks(found: Survey, log_masses: Tensor) -> None:
-    """Raise the importance of the blocks that all rows attend to, given some rows' true `log_masses`, [H, R, blocks].
-
-    One such key is lost in its group's mean. A geometric mean finds it, and ignores what only a few rows attend to.
-    """
-    found.importance.add_(log_masses.mean(1, keepdim=True).exp_())
-
-
 def _needed(packing: Packing, loud: Tensor) -> Tensor:
     """The blocks that are never skipped."""
     if packing.masked:

@@ -1,4 +1,4 @@
-"""The passes that fill or read a table of key blocks, for `survey`, `rehearsal` and `listing`."""
+"""The passes that fill or read a table of key blocks, for `pooling`, `sums` and `listing`."""
 
 import triton
 import triton.language as tl
