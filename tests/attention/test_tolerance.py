@@ -74,7 +74,7 @@ def within(budget, q, k, v, **options):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_a_larger_budget_skips_more(device, dtype):
     densities = []
-    for tolerance in (0.02, 0.05, 0.1, 0.3):
+    for tolerance in (0.035, 0.05, 0.1, 0.3):
         out, exact, outcome = within(Budget(tolerance, GRID), *video(device, dtype=dtype))
         # The estimate is from a sample, which seldom holds one of the ten worst rows.
         by_row = (out - exact).square().sum(-1).flatten().sort().values / exact.square().sum()
@@ -85,7 +85,7 @@ def test_a_larger_budget_skips_more(device, dtype):
     assert densities[-1] < 0.6
 
 
-@pytest.mark.parametrize("tolerance", [0.02, 0.1])
+@pytest.mark.parametrize("tolerance", [0.035, 0.1])
 @pytest.mark.parametrize("kind", HARD_INPUTS)
 def test_hard_inputs(device, kind, tolerance):
     within(Budget(tolerance, GRID), *HARD_INPUTS[kind](*video(device), torch.Generator(device).manual_seed(0)))
@@ -187,7 +187,7 @@ def rosy_forecast(factor):
 
 def test_the_audit_catches_a_forecast_that_is_wrong(device):
     with rosy_forecast(1e-4):
-        outcome = within(Budget(0.03, GRID), *video(device))[2]
+        outcome = within(Budget(0.035, GRID), *video(device))[2]
     assert outcome.reason is None
     assert outcome.density > 0.7
 
@@ -216,7 +216,7 @@ def test_an_error_that_more_blocks_cannot_mend_makes_the_call_exact(device):
     # With scores this large, packing to bf16 changes which key wins, and no forecast looks at that.
     q, k = q.float().mul(100).half(), (k.float() * 1.001).half()
     with mock.patch.object(control, "WORTH_TRYING", 2):
-        assert "failed its error check" in within(Budget(0.02, GRID), q, k, v)[2].reason
+        assert "failed its error check" in within(Budget(0.035, GRID), q, k, v)[2].reason
 
 
 def test_a_failed_audit_adds_blocks_and_repeats_none(device):
@@ -249,7 +249,12 @@ def test_calls_that_cannot_gain_are_exact(device):
     name = kernel(q)
     exact = sdp(q, k, v, backend=name)
     assert torch.equal(sdp(q, k, v, tolerance=0.001, backend=name), exact)
-    with mock.patch.dict(limits.BRIEF_FLOPS, {device.type: math.inf}), mock.patch.object(control, "forecast") as plans:
+    assert "too few rows" in within(Budget(0.03, GRID), q, k, v)[2].reason
+    with (
+        mock.patch.dict(limits.BRIEF_FLOPS, {device.type: math.inf}),
+        mock.patch.object(limits, "MIN_ROWS_WORTH", 0),
+        mock.patch.object(control, "forecast") as plans,
+    ):
         assert torch.equal(sdp(q, k, v, tolerance=0.019, backend=name), exact)
     assert not plans.called
     assert torch.equal(sdp(q, k, v, tolerance=0.1, return_lse=True, backend=name)[0], exact)

@@ -13,7 +13,7 @@ from lightx2v_xpu import backends
 from lightx2v_xpu.attention import exact
 from lightx2v_xpu.attention.approx.audit import Audit, Risks, audit
 from lightx2v_xpu.attention.approx.forecast import Forecast, forecast
-from lightx2v_xpu.attention.approx.limits import has_text, is_brief
+from lightx2v_xpu.attention.approx.limits import has_text, is_brief, rows_worth
 from lightx2v_xpu.attention.approx.packing import Packing, Unread, pack_call
 from lightx2v_xpu.attention.approx.parts import lse_of, select, without_idle_mask
 from lightx2v_xpu.attention.approx.plan import Plan, cheapest, tighter
@@ -89,7 +89,7 @@ def attend_within(name: str, call: Call, budget: Budget) -> tuple[Result, Outcom
 
 
 def _aim(call: Call, tolerance: float) -> float:
-    rows = tolerance**2 * call.q.shape[1] * call.q.shape[2]
+    rows = rows_worth(call, tolerance)
     return AIM * tolerance * math.sqrt(rows / (rows + SPARE_DEVIATIONS * math.sqrt(rows) + SPARE_ROWS))
 
 

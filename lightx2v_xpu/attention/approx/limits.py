@@ -8,6 +8,8 @@ from lightx2v_xpu.backends.contract import Call
 
 MIN_TOLERANCE = 0.006
 MIN_TOKENS = 4096
+# A rare key spoils a whole row, and no sample can vouch for a budget that is worth fewer rows than this.
+MIN_ROWS_WORTH = 10
 # Planning takes time in proportion to the tokens, and AMX is so fast that it takes this many to make that up.
 MIN_TOKENS_BY_KERNEL = {("amx", torch.bfloat16): 30_000}
 # Below this much work in a sample, the launches for planning cost more than they can save.
@@ -28,6 +30,8 @@ def declined(call: Call, budget: Budget) -> str | None:
         return TOO_SMALL
     if budget.tolerance < MIN_BRIEF_TOLERANCE and is_brief(call):
         return f"{TOO_SMALL} below {MIN_BRIEF_TOLERANCE}"
+    if rows_worth(call, budget.tolerance) < MIN_ROWS_WORTH:
+        return "too few rows to check so small a tolerance"
     if call.need_lse:
         return "calls that return the log-sum-exp run exact"
     if has_text(call, budget) and (call.causal or queries != keys):
@@ -41,6 +45,11 @@ def declined_on(name: str, call: Call) -> str | None:
         return "PyTorch's attention is always exact"
     least = MIN_TOKENS_BY_KERNEL.get((backends.get(name).describe(call.q.device), call.v.dtype), 0)
     return TOO_SMALL if min(call.q.shape[1], call.k.shape[1]) < least else None
+
+
+def rows_worth(call: Call, tolerance: float) -> float:
+    """How many rows of a sample would use up the budget, if each were off by its own size."""
+    return tolerance**2 * call.q.shape[1] * call.q.shape[2]
 
 
 def is_brief(call: Call) -> bool:
