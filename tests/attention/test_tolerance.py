@@ -214,7 +214,7 @@ def test_later_rounds_of_an_audit_allow_for_the_rows_they_mend(device):
 def test_an_error_that_more_blocks_cannot_mend_makes_the_call_exact(device):
     q, k, v = video(device, dtype=torch.float16)
     # With scores this large, packing to bf16 changes which key wins, and no forecast looks at that.
-    q, k = q.float().mul(100).half(), (k.float() * 1.001).half()
+    q, k = q.float().mul(1000).half(), (k.float() * 1.001).half()
     with mock.patch.object(control, "WORTH_TRYING", 2):
         assert "failed its error check" in within(Budget(0.035, GRID), q, k, v)[2].reason
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from lightx2v_xpu.attention.approx.order import scattered
-from lightx2v_xpu.attention.approx.parts import merge, result_rows, rows_of
+from lightx2v_xpu.attention.approx.parts import head_numbers, merge, result_rows, rows_of
 from lightx2v_xpu.attention.approx.probe import attend_rows
 from lightx2v_xpu.attention.approx.replay import Graphs, constant, together
 from lightx2v_xpu.attention.approx.tails import rare_key_error
@@ -70,7 +70,7 @@ def audit(
     for rows, weights, (_, standard_errors) in zip(drawn.rows, drawn.weights, ROUNDS, strict=True):
         exact = merge(attend_rows(backend, call, rows), result_rows(text, rows)).out
         errors = torch.linalg.vector_norm(rows_of(out, rows) - exact, dim=-1).square_() * weights
-        out.scatter_(1, rows[None, :, :, None].expand_as(exact), exact.to(out.dtype))
+        out[0, rows, head_numbers(out.shape[2], out.device)] = exact[0].to(out.dtype)
         spread, _, left, mended, rare = torch.cat((*torch.var_mean(errors, 1, correction=0), drawn.rare)).tolist()
         # The rounds' estimates are averaged, each by its number of rows, and the earlier ones less what is now mended.
         count = rows.shape[0]

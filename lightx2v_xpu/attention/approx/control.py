@@ -102,10 +102,10 @@ def _joint(name: str, call: Call, budget: Budget) -> Sample:
     tokens = torch.arange(call.q.shape[1], device=call.q.device)
     words = torch.cat((tokens[: video.start], tokens[video.stop :]))
     to_text = exact.run(name, select(call, rows=video, keys=words))
+    from_text = exact.run(name, select(call, rows=words)).out  # After the audit, the GPU would wait for its launch.
     middle, outcome = _video(name, select(call, rows=video, keys=video), to_text, budget)
     if middle is None:
         return Sample(None, outcome)
-    from_text = exact.run(name, select(call, rows=words)).out
     return Sample(torch.cat((from_text[:, : video.start], middle, from_text[:, video.start :]), dim=1), outcome)
 
 

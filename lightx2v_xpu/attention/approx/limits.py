@@ -11,7 +11,7 @@ MIN_TOKENS = 4096
 # A rare key spoils a whole row, and no sample can vouch for a budget that is worth fewer rows than this.
 MIN_ROWS_WORTH = 10
 # Planning takes time in proportion to the tokens, and AMX is so fast that it takes this many to make that up.
-MIN_TOKENS_BY_KERNEL = {("amx", torch.bfloat16): 30_000}
+MIN_TOKENS_BY_KERNEL = {("amx", torch.bfloat16): 60_000}
 # Below this much work in a sample, the launches for planning cost more than they can save.
 MIN_FLOPS = {"cpu": 0, "xpu": 5e11, "cuda": 5e12}
 # Below this much, a call is brief: it waits on the host for a good part of its time, and needs a tolerance of at least

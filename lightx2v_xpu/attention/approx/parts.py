@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from lightx2v_xpu.attention.approx.replay import constant
 from lightx2v_xpu.backends.contract import Call, Result, unexpanded
 
 Index = slice | Tensor
@@ -15,6 +16,11 @@ CHUNK_ELEMENTS = {"cpu": 2**21, "gpu": 2**26}
 def head_chunks(x: Tensor, elements_per_head: int) -> Iterator[slice]:
     step = max(CHUNK_ELEMENTS["cpu" if x.is_cpu else "gpu"] // elements_per_head, 1)
     return (slice(h, h + step) for h in range(0, len(x), step))
+
+
+@constant
+def head_numbers(heads: int, device: torch.device) -> Tensor:
+    return torch.arange(heads, device=device)
 
 
 def select(call: Call, *, batch: slice = ALL, rows: Index = ALL, keys: Index = ALL) -> Call:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightx2v_xpu.attention.approx.forecast import Forecast
+from lightx2v_xpu.attention.approx.parts import head_numbers
 from lightx2v_xpu.attention.approx.replay import constant, together
 
 # The time of a listed block, relative to exact attention, whose tiles on NVIDIA are taller.
@@ -61,7 +62,8 @@ class Plan(NamedTuple):
 
 def cheapest(forecast: Forecast, error: Tensor | float, precisions: tuple[bool, ...]) -> Plan:
     """The fastest plan expected to stay within the relative `error`. `precisions` says whether each is int8."""
-    int8, block_time, prices, heads = _choices(precisions, len(forecast.error), forecast.error.device)
+    int8, block_time, prices = _choices(precisions, forecast.error.device)
+    heads = head_numbers(len(forecast.error), int8.device)
 
     def by_price() -> tuple[Tensor, Tensor]:
         """At one price for all heads, no head can save a block more cheaply than another."""
@@ -110,9 +112,9 @@ def _at(table: Tensor, levels: Tensor) -> Tensor:
 
 
 @constant
-def _choices(precisions: tuple[bool, ...], heads: int, device: torch.device) -> tuple[Tensor, ...]:
-    """The precisions, a block's time in each, every price worth trying for a skipped block, and the heads."""
+def _choices(precisions: tuple[bool, ...], device: torch.device) -> tuple[Tensor, ...]:
+    """The precisions, a block's time in each, and every price worth trying for a skipped block."""
     times = [INT8_TIME if int8 else PLAIN_TIME.get(device.type, 1) for int8 in precisions]
     prices = F.pad(torch.logspace(-9, 3, PRICES, dtype=torch.float32, device=device), (1, 0))
     int8, block_time = torch.tensor((precisions, times), dtype=torch.float32, device=device)
-    return int8, block_time, prices[:, None, None], torch.arange(heads, device=device)
+    return int8, block_time, prices[:, None, None]

@@ -38,7 +38,8 @@ def fill(total: Tensor, packing: Packing) -> None:
             s.view(by_block).masked_fill_(
                 ~packing.blocks.visited.expand_as(total)[heads, :, None], torch.finfo(s.dtype).min
             )
-        torch.linalg.vector_norm(s.softmax(-1).view(by_block), dim=2, dtype=torch.float32, out=total[heads])
+        torch.sum(s.softmax(-1).square_().view(by_block), 2, dtype=torch.float32, out=total[heads])
+    total.sqrt_()
 
 
 def fill_fused(total: Tensor, packing: Packing) -> None:

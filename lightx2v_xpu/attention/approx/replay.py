@@ -1,4 +1,4 @@
-"""Planning is some 250 small operations, and a large NVIDIA GPU finishes them sooner than Python issues them.
+"""Planning is some 300 small operations, and a large NVIDIA GPU finishes them sooner than Python issues them.
 
 When a call repeats the shapes of the one before, as a model's layers do, its stages are recorded as CUDA graphs and
 replayed from then on. One call's graphs are kept, with the memory that they work in. Elsewhere, a stage simply runs.
@@ -18,8 +18,8 @@ from lightx2v_xpu.attention.approx.slots import Slots, layout, leaves, size
 T = TypeVar("T")
 U = TypeVar("U", bound=tuple[Any, ...])
 
-# A graph holds up to four times its inputs, so this limit keeps it within 2.5% of the GPU's memory.
-LARGEST_INPUTS = 1 / 160
+# A call's graphs hold about three times its inputs, so this limit keeps them to about 5% of the GPU's memory.
+LARGEST_INPUTS = 1 / 64
 # Recording is slow, and some models alternate between shapes.
 REPEATS_TO_REPLACE = 16
 
