@@ -108,7 +108,7 @@ def test_a_result_in_use_is_not_overwritten(record, device):
 
 
 def test_nothing_is_recorded_for_large_inputs(record, device):
-    replay._memory.return_value = 1000
+    replay._memory.return_value = 100
     for _ in range(3):
         check(3, device)
     assert record.call_count == 0
