@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightx2v_xpu.attention.approx.fused import fuses
+from lightx2v_xpu.attention.approx.fused import MAX_PRODUCT_DIM, fuses
 from lightx2v_xpu.attention.approx.mixing import SKETCH_COLUMNS, mixed_channels, projection, rotation, signs, tile_width
 from lightx2v_xpu.attention.approx.order import SMALLEST_BOX, compact_order, compact_places, scattered
 from lightx2v_xpu.attention.approx.replay import together
@@ -83,6 +83,11 @@ class Packing(NamedTuple):
     @property
     def masked(self) -> bool:
         return self.mask is not None or self.causal
+
+    @property
+    def plain(self) -> bool:
+        """Whether the fused passes that multiply Q and K can serve it."""
+        return not self.masked and self.q.rows.shape[2] <= MAX_PRODUCT_DIM
 
     def centre_scores(self) -> Tensor:
         """[Lq, H], in the caller's order."""

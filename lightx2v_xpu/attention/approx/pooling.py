@@ -6,7 +6,7 @@ Squared errors add up, so a block counts as the root of its groups' squared shar
 import torch
 from torch import Tensor
 
-from lightx2v_xpu.attention.approx.fused import MAX_PRODUCT_DIM, fuses
+from lightx2v_xpu.attention.approx.fused import fuses
 from lightx2v_xpu.attention.approx.mixing import tile_width
 from lightx2v_xpu.attention.approx.order import SMALLEST_BOX
 from lightx2v_xpu.attention.approx.packing import Packing
@@ -20,9 +20,9 @@ FUSED_ROWS, FUSED_BLOCKS = 64, 16
 
 def pooled_attention(packing: Packing) -> Tensor:
     """[H, query blocks, key blocks]"""
-    heads, length, dim = packing.q.rows.shape
+    heads, length, _ = packing.q.rows.shape
     total = packing.centre.new_empty(heads, length // QUERY_BLOCK, count_blocks(packing.keys, KEY_BLOCK))
-    (fill_fused if fuses(total) and not packing.masked and dim <= MAX_PRODUCT_DIM else fill)(total, packing)
+    (fill_fused if fuses(total) and packing.plain else fill)(total, packing)
     return total
 
 

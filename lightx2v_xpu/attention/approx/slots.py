@@ -41,10 +41,8 @@ class Slots:
         # Shifts and numbers cross in one copy, with a word of eight bytes for each leaf.
         self._shifts = np.zeros(len(found), np.int64)
         self._values = self._shifts.view(np.float64)
-        self._sent, self._words = (
-            torch.from_numpy(self._shifts),
-            torch.empty(len(found), dtype=torch.int64, device=device),
-        )
+        self._sent = torch.from_numpy(self._shifts)
+        self._words = torch.empty_like(self._sent, device=device)
 
     def stand_in(self, inputs: Any) -> Any:
         """`inputs`, as a graph is to read them."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightx2v_xpu.attention.approx.fused import MAX_PRODUCT_DIM, fuses
+from lightx2v_xpu.attention.approx.fused import fuses
 from lightx2v_xpu.attention.approx.mixing import SKETCH_COLUMNS, tile_width
 from lightx2v_xpu.attention.approx.packing import Packing
 from lightx2v_xpu.attention.approx.parts import head_chunks
@@ -55,11 +55,9 @@ class LevelSums(NamedTuple):
 
 def block_sums(packing: Packing, rows: Tensor) -> BlockSums:
     """Of the packed `rows` [R]."""
-    heads, _, dim = packing.k.rows.shape
-    shape = (heads, len(rows), count_blocks(packing.keys, KEY_BLOCK))
+    shape = (len(packing.centre), len(rows), count_blocks(packing.keys, KEY_BLOCK))
     sums = BlockSums(packing.centre.new_empty(shape), packing.sketch.new_empty(*shape, SKETCH_COLUMNS))
-    fused = fuses(rows) and not packing.masked and dim <= MAX_PRODUCT_DIM
-    (fill_blocks_fused if fused else fill_blocks)(sums, packing, rows)
+    (fill_blocks_fused if fuses(rows) and packing.plain else fill_blocks)(sums, packing, rows)
     return sums
 
 

@@ -52,7 +52,12 @@ def survey(packing: Packing) -> Survey:
             lambda: _loud(torch.stack((k.energy, v.energy)).unflatten(-1, (-1, KEY_BLOCK))[:, :, :count]).any(0),
             lambda: _loud(q.energy.unflatten(-1, (-1, QUERY_BLOCK))),
         )
-        return _needed(packing, loud_keys[:, None] | loud_queries[..., None]), loud_keys
+        never_skipped = loud_keys[:, None] | loud_queries[..., None]
+        if packing.masked:
+            never_skipped |= ~packing.blocks.whole
+        if packing.queries == packing.keys:  # real heads often attend to one adjacent token, which no mean shows
+            never_skipped |= touching_blocks(packing.grid, never_skipped.device)
+        return never_skipped, loud_keys
 
     importance, (never_skipped, loud), (queries, variance), (keys, spread), values = together(
         partial(pooled_attention, packing), needed, of_queries, of_keys, lambda: v.block_means(KEY_BLOCK)[:, :count]
@@ -70,15 +75,6 @@ def value_variance(packing: Packing, found: Survey) -> Tensor:
     )
     variance: Tensor = energy - mean.square().sum(1)
     return variance
-
-
-def _needed(packing: Packing, loud: Tensor) -> Tensor:
-    """The blocks that are never skipped."""
-    if packing.masked:
-        loud |= ~packing.blocks.whole
-    if packing.queries == packing.keys:  # real heads often attend to one adjacent token, which no mean shows
-        loud |= touching_blocks(packing.grid, loud.device)
-    return loud
 
 
 def _loud(energy: Tensor) -> Tensor:
