@@ -320,8 +320,7 @@ def test_the_fused_pass_packs_what_pytorch_does(device, scale_rows, dim):
     with mock.patch.object(packing, "rotation", return_value=packing.rotation(dim, device).half()):
         packing.fill(plain, x, order, centre, weights)
         packing.fill_fused(fused, x, order, centre, weights)
-    torch.testing.assert_close((fused.rows, fused.energy), (plain.rows, plain.energy))
-    torch.testing.assert_close(fused.means, plain.means, **ESTIMATES)
+    torch.testing.assert_close(fused[:3], plain[:3])
     torch.testing.assert_close(fused.sketch, plain.sketch, **ESTIMATES)
     if scale_rows:
         # PyTorch rotates in 16 bits, and so now and then rounds the other way.
@@ -413,7 +412,7 @@ def test_the_fused_pass_unpacks_what_pytorch_does(device):
     rest = unpacking.StandIns(*(torch.randn(3, *shape, device=device) for shape in ((6, 72), (6, 72), (6,), (768,))))
     kept.out[:, 120:140], kept.lse[:, 120:140], rest.offset[:, 1] = 0, -torch.inf, -torch.inf
     fused, plain = both_ways(unpacking, lambda: unpacking.unpack(kept, rest, packed, torch.float16))
-    torch.testing.assert_close(fused, plain, rtol=2e-3, atol=1e-4)
+    torch.testing.assert_close(fused, plain, rtol=1e-3, atol=1e-5)
 
 
 @given(st.tuples(st.integers(1, 6), st.integers(1, 20), st.integers(1, 20)))
