@@ -21,7 +21,7 @@ from lightx2v_xpu.attention.site import Grid
 from lightx2v_xpu.bench.hard_inputs import HARD_INPUTS
 from lightx2v_xpu.bench.workload import PROFILES, video_qkv
 from lightx2v_xpu.generation import Settings
-from lightx2v_xpu.generation.devices import pick_device
+from lightx2v_xpu.placement.devices import pick_device
 from tests.dinov2 import attention_inputs
 
 TOLERANCES = (0.02, 0.05, 0.10)

@@ -16,9 +16,9 @@ import psutil
 import torch
 
 import lightx2v_xpu
-from lightx2v_xpu import assets
+from lightx2v_xpu import assets, families
 from lightx2v_xpu.cli.options import add_attention_options
-from lightx2v_xpu.generation import Settings, families, generate
+from lightx2v_xpu.generation import Settings, generate
 
 MB = 2**20
 ALLOWED_GROWTH = 0.03

@@ -26,9 +26,11 @@ import torch
 import lightx2v_xpu
 from benchmarks import random_wan
 from lightx2v_xpu.bench.wan import Converter
-from lightx2v_xpu.generation import Settings, devices, generate, offload, planning, weights
-from lightx2v_xpu.generation.devices import GB
-from lightx2v_xpu.generation.placement import placement_of
+from lightx2v_xpu.generation import Settings, generate
+from lightx2v_xpu.loading.int8 import int8_config
+from lightx2v_xpu.placement import devices, offload, planning
+from lightx2v_xpu.placement.devices import GB
+from lightx2v_xpu.placement.place import placement_of
 
 # name: (transformer, weights, steps, whether to decode, arguments of `place`)
 RUNS: dict[str, tuple[str, str, int, bool, dict[str, Any] | None]] = {
@@ -151,7 +153,7 @@ def to_int8(model: Any) -> Converter:
     """Quantise the layers that `load_pipeline(int8=True)` does, in the same way."""
     from torchao.quantization import quantize_
 
-    config = weights.int8_config(model)
+    config = int8_config(model)
 
     def convert(name: str, weight: torch.Tensor) -> torch.Tensor:
         owner = name.rpartition(".")[0]

@@ -29,7 +29,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from lightx2v_xpu import assets, disable_xpu_sdp, enable_xpu_sdp
-from lightx2v_xpu.attention.choice.machine import hardware, versions
+from lightx2v_xpu.choice.machine import hardware, versions
 from lightx2v_xpu.generation import Settings, generate, load_pipeline, psnr
 from lightx2v_xpu.generation.files import write_whole
 from lightx2v_xpu.integration import steps

@@ -20,10 +20,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 import lightx2v_xpu
-from lightx2v_xpu.attention.choice.timing import wait
 from lightx2v_xpu.bench import wan
 from lightx2v_xpu.bench.figures import relative_error
-from lightx2v_xpu.generation.devices import pick_device
+from lightx2v_xpu.choice.timing import wait
+from lightx2v_xpu.placement.devices import pick_device
 
 # Both distances are rounding noise of one size, so either may come out a little the larger.
 SLACK = 1.1

@@ -15,7 +15,7 @@ import torch
 from lightx2v_xpu import sdp
 from lightx2v_xpu.attention.approx import control
 from lightx2v_xpu.bench.workload import video_qkv
-from lightx2v_xpu.generation.devices import pick_device
+from lightx2v_xpu.placement.devices import pick_device
 
 GRID, TEXT, HEADS = (33, 45, 80), 256, 24
 LIMIT = 1e9

@@ -7,15 +7,15 @@ from dataclasses import dataclass, field
 import torch
 
 from lightx2v_xpu import backends
-from lightx2v_xpu.attention import exact
-from lightx2v_xpu.attention.choice import machine
-from lightx2v_xpu.attention.choice.chooser import CANDIDATES, LEAD, Chooser, undisturbed
-from lightx2v_xpu.attention.choice.contest import contest
-from lightx2v_xpu.attention.choice.kinds import Variant
-from lightx2v_xpu.attention.choice.probe import flops, typical
-from lightx2v_xpu.backends.contract import DTYPES
-from lightx2v_xpu.generation import ipex
-from lightx2v_xpu.generation.devices import unusable_intel_gpu
+from lightx2v_xpu.attention import dispatch
+from lightx2v_xpu.attention.dispatch.check import ATTENTION, CANDIDATES
+from lightx2v_xpu.attention.dispatch.kinds import Variant
+from lightx2v_xpu.attention.dispatch.probe import flops, typical
+from lightx2v_xpu.backends.contract import DTYPES, Backend
+from lightx2v_xpu.choice import machine
+from lightx2v_xpu.choice.chooser import LEAD, Chooser, undisturbed
+from lightx2v_xpu.placement import ipex
+from lightx2v_xpu.placement.devices import unusable_intel_gpu
 
 FORMAT = 1
 LIBRARIES = ("diffusers", "transformers", "accelerate", "peft", "torchao", "gradio", "intel-sycl-rt")
@@ -71,7 +71,7 @@ def examine(devices: list[torch.device], *, full: bool = False, reset: bool = Fa
     for device, findings in zip(devices, found, strict=True):
         try:
             with undisturbed(device):
-                _examine_device(findings, Chooser(device), full, reset)
+                _examine_device(findings, Chooser(ATTENTION, device), full, reset)
         except Exception as error:  # A broken driver is a finding.
             findings.error = f"{type(error).__name__}: {error}"
     versions = machine.versions() | machine.installed(*LIBRARIES) | system
@@ -92,7 +92,7 @@ def _variants(dtype: torch.dtype, full: bool, int8: bool) -> list[Variant]:
     ]
 
 
-def _examine_device(findings: DeviceFindings, chooser: Chooser, full: bool, reset: bool) -> None:
+def _examine_device(findings: DeviceFindings, chooser: Chooser[Backend, Variant], full: bool, reset: bool) -> None:
     device = chooser.device
     if reset:
         chooser.store.path.unlink(missing_ok=True)
@@ -112,7 +112,7 @@ def _examine_device(findings: DeviceFindings, chooser: Chooser, full: bool, rese
                     usable[name].passed.append(str(variant))
         plain = Variant(dtype, HEAD_DIM)
         call = typical(plain, device)
-        standings = contest([name for name in usable if str(plain) not in usable[name].faults], call, exact.run)
+        standings = dispatch.race([name for name in usable if str(plain) not in usable[name].faults], call)
         for name, verdict in standings.faults.items():
             usable[name].faults[f"{plain}, {call.q.shape[1]} tokens"] = str(verdict.fault)
         for name, seconds in standings.seconds.items():

@@ -6,9 +6,9 @@ from unittest import mock
 import torch
 
 from lightx2v_xpu import backends, doctor
-from lightx2v_xpu.attention.choice import machine
+from lightx2v_xpu.choice import machine
 from lightx2v_xpu.cli import main
-from tests.attention.choice.fakes import CPU, make_call
+from tests.choice.fakes import CPU, make_call
 
 
 def test_json_holds_versions_checks_and_speeds(capsys):

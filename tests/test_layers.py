@@ -6,7 +6,17 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parents[1] / "lightx2v_xpu"
-LAYERS = [{"cli"}, {"ui", "bench", "doctor"}, {"generation"}, {"integration", "diffusers"}, {"attention"}, {"backends"}]
+LAYERS = [
+    {"cli"},
+    {"ui", "bench", "comfyui", "doctor"},
+    {"generation"},
+    {"loading"},
+    {"placement"},
+    {"integration", "families", "diffusers"},
+    {"attention", "linear", "steps", "decoder"},
+    {"choice"},
+    {"backends"},
+]
 
 
 def imported(path):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lightx2v_xpu import backends
-from lightx2v_xpu.attention import choice
+from lightx2v_xpu.attention import dispatch
 from lightx2v_xpu.attention.checks import check_tensors, checked_scale
 from lightx2v_xpu.attention.op import is_eager, needs_gradients
 from lightx2v_xpu.attention.serve import check_backend, no_keys
@@ -108,7 +108,7 @@ def _paged_attention(
     call = Call(q, k, v, scale)
     unserved = check_backend(call, backend)
     if q.numel() and any(lengths):
-        backend = backend or (None if unserved else choice.block_list_backend(call, int8=False)) or "torch"
+        backend = backend or (None if unserved else dispatch.block_list_backend(call, int8=False)) or "torch"
         out, lse = backends.get(backend).run(call._replace(blocks=_block_list(q, table, lengths, page_size)))
     else:
         out, lse = no_keys(call)

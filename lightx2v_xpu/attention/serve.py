@@ -3,7 +3,7 @@
 import math
 
 from lightx2v_xpu import backends
-from lightx2v_xpu.attention import choice, exact
+from lightx2v_xpu.attention import dispatch, exact
 from lightx2v_xpu.attention.approx import control, limits
 from lightx2v_xpu.attention.checks import unserved
 from lightx2v_xpu.attention.site import Budget, Outcome
@@ -16,11 +16,11 @@ def serve(call: Call, budget: Budget, backend: str | None) -> tuple[Result, Outc
         return no_keys(call), Outcome(backend or "torch", "an empty call")
     declined = None
     if budget.tolerance and not reason and not (declined := limits.declined(call, budget)):
-        name = backend or choice.block_list_backend(call) or "torch"
+        name = backend or dispatch.block_list_backend(call) or "torch"
         if not (declined := limits.declined_on(name, call)):
             return control.attend_within(name, call, budget)
     if backend is None:
-        backend, reason = ("torch", reason) if reason else choice.choose(call, exact.run)
+        backend, reason = ("torch", reason) if reason else dispatch.choose(call)
     return exact.run(backend, call), Outcome(backend, reason or declined)
 
 

@@ -22,7 +22,12 @@ _CALL = struct.Struct("P5q" * 6 + "6P9qd")
 
 _INT8_ISAS = ("avx512bf16", "amx")
 
-LIBRARY = Path(__file__).with_name("_cpu_kernel.pyd" if sys.platform == "win32" else "_cpu_kernel.abi3.so")
+# Its suffix depends on the Python that built it, and any will do, since it is no Python module.
+LIBRARY = max(
+    (path for suffix in ("so", "pyd") for path in Path(__file__).parent.glob(f"_cpu_kernel*.{suffix}")),
+    key=lambda path: path.stat().st_mtime,
+    default=Path(__file__).with_name("_cpu_kernel.so"),
+)
 
 
 @cache

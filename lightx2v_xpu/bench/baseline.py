@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from lightx2v_xpu.attention.choice.timing import Rival, seconds
+from lightx2v_xpu.choice.timing import Rival, seconds
 
 FUSED = {
     "cuda": {

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from lightx2v_xpu.attention.api import sdp
-from lightx2v_xpu.attention.choice.timing import Rival
 from lightx2v_xpu.attention.op import attend
 from lightx2v_xpu.attention.paged import paged_sdp
 from lightx2v_xpu.attention.site import Budget, Outcome, Site
@@ -15,6 +14,7 @@ from lightx2v_xpu.backends.contract import Call
 from lightx2v_xpu.bench import baseline, inputs
 from lightx2v_xpu.bench.cases import Case
 from lightx2v_xpu.bench.figures import Row, Settings, relative_error, timed, with_peak
+from lightx2v_xpu.choice.timing import Rival
 
 SAMPLED_ROWS = 64
 PAGE_SIZE = 128

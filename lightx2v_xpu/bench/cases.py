@@ -3,10 +3,9 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Literal, TypeVar
+from typing import Literal
 
 Grid = tuple[int, int, int]
-T = TypeVar("T")
 
 SIZES = ("small", "medium", "full")
 """For processors, for desktop GPUs, and the models' own default sizes."""
@@ -45,7 +44,7 @@ class Case:
         return 4 * self.batch * self.queries * self.keys * self.heads * self.head_dim
 
 
-def _sized(size: str, small: T, medium: T, full: T) -> T:
+def _sized[T](size: str, small: T, medium: T, full: T) -> T:
     return (small, medium, full)[SIZES.index(size)]
 
 

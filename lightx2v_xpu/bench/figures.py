@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightx2v_xpu.attention.choice.timing import Rival, race
 from lightx2v_xpu.bench.cases import Case
+from lightx2v_xpu.choice.timing import Rival, race
 
 
 @dataclass(frozen=True)

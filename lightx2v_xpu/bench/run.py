@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from lightx2v_xpu import backends
-from lightx2v_xpu.attention.choice import machine
 from lightx2v_xpu.bench import table
 from lightx2v_xpu.bench.calls import measure_call, measure_paged
 from lightx2v_xpu.bench.cases import Case
 from lightx2v_xpu.bench.figures import Row, Settings
+from lightx2v_xpu.choice import machine
 
 FORMAT = 1
 FULL_SIZE_MEMORY_MB = 40_000

@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
-from lightx2v_xpu.attention.choice.timing import Rival
 from lightx2v_xpu.bench import inputs, wan
 from lightx2v_xpu.bench.cases import Case
 from lightx2v_xpu.bench.figures import Row, Settings, relative_error, timed, with_peak
+from lightx2v_xpu.choice.timing import Rival
 from lightx2v_xpu.integration import enable_xpu_sdp, report
 
 

@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
 
     from lightx2v_xpu.bench.figures import Settings
     from lightx2v_xpu.bench.run import Run, size_for
-    from lightx2v_xpu.generation.devices import pick_device
+    from lightx2v_xpu.placement.devices import pick_device
 
     device = pick_device(args.device)
     check_backend(args.backend, device)

@@ -14,7 +14,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from lightx2v_xpu import doctor
-    from lightx2v_xpu.generation.devices import pick_device
+    from lightx2v_xpu.placement.devices import pick_device
 
     devices = [pick_device(args.device)] if args.device else doctor.present_devices()
     findings = doctor.examine(devices, full=args.full, reset=args.reset)

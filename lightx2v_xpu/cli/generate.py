@@ -45,8 +45,8 @@ def run(args: argparse.Namespace) -> int:
     import torch
 
     from lightx2v_xpu import generation
-    from lightx2v_xpu.generation.devices import pick_device
-    from lightx2v_xpu.generation.loading import outline
+    from lightx2v_xpu.loading.models import outline
+    from lightx2v_xpu.placement.devices import pick_device
 
     if args.latents:
         (output,) = _outputs(args, 1)

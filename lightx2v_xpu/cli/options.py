@@ -31,7 +31,7 @@ def add_attention_options(parser: argparse._ActionsContainer) -> None:
 def check_backend(name: str | None, device: Any) -> None:
     """Refuse, before any weights are loaded, a kernel that cannot run on the device."""
     from lightx2v_xpu import backends
-    from lightx2v_xpu.generation.devices import pick_device
+    from lightx2v_xpu.placement.devices import pick_device
 
     device = pick_device(device)
     if name and (reason := backends.get(name).missing(device)):

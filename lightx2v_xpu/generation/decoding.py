@@ -13,10 +13,11 @@ from safetensors.torch import save
 from torch import Tensor
 
 from lightx2v_xpu.errors import UserError, is_out_of_memory
-from lightx2v_xpu.generation import cpu_layers, devices, sources, weights
 from lightx2v_xpu.generation.files import write_whole
-from lightx2v_xpu.generation.loading import outline
 from lightx2v_xpu.generation.video import Video, to_bytes
+from lightx2v_xpu.loading import sources
+from lightx2v_xpu.loading.models import outline
+from lightx2v_xpu.placement import cpu_layers, devices, dtypes
 
 log = logging.getLogger(__name__)
 
@@ -101,7 +102,7 @@ def decode_latents(
     if type(vae).__name__ != metadata["vae"]:
         raise UserError(f"These latents are from {metadata['model']}, whose VAE is not that of {model}.")
     with sources.loading(f"the VAE of {model}"):
-        dtype = weights.dtype_for(vae, dtype or weights.DEFAULT_DTYPE)
+        dtype = dtypes.dtype_for(vae, dtype or dtypes.DEFAULT_DTYPE)
         vae = type(vae).from_pretrained(model, subfolder="vae", dtype=dtype).to(where)
     if where.type == "cpu":
         cpu_layers.tune(vae)

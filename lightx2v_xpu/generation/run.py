@@ -16,13 +16,14 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 import lightx2v_xpu
+from lightx2v_xpu import families
 from lightx2v_xpu.errors import UserError, is_out_of_memory
-from lightx2v_xpu.generation import devices, families
 from lightx2v_xpu.generation.decoding import guarded_decode, replaced
-from lightx2v_xpu.generation.loading import origin_of
-from lightx2v_xpu.generation.placement import placement_of
+from lightx2v_xpu.generation.pipeline import origin_of
 from lightx2v_xpu.generation.settings import Settings, call_arguments, resolve
 from lightx2v_xpu.generation.video import Video, to_bytes
+from lightx2v_xpu.placement import devices
+from lightx2v_xpu.placement.place import placement_of
 
 log = logging.getLogger(__name__)
 

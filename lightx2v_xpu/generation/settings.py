@@ -2,26 +2,14 @@
 
 import math
 from dataclasses import dataclass, replace
-from numbers import Integral, Real
 from typing import Any
 
 from PIL import Image, ImageOps
 
-from lightx2v_xpu import assets
+from lightx2v_xpu import assets, families
 from lightx2v_xpu.errors import UserError
-from lightx2v_xpu.generation import families
 from lightx2v_xpu.generation.inputs import upright_rgb
 
-LIMITS = {
-    "height": (1, 4096),
-    "width": (1, 4096),
-    "frames": (1, 2049),
-    "steps": (1, 1000),
-    "guidance": (0, 100),
-    "fps": (1, 240),
-    "seed": (0, 2**63 - 1),
-}
-FRACTIONAL = ("guidance", "fps")
 MAX_PROMPT_CHARACTERS = 20_000
 
 
@@ -53,7 +41,7 @@ def resolve(pipe: Any, settings: Settings) -> Settings:
     pipe = families.for_task(pipe, settings.image is not None)
     given = {name: value for name, value in vars(settings).items() if value is not None}
     for name, value in given.items():
-        check_limits(name, value)
+        families.check_limits(name, value)
     if (length := max(len(settings.prompt), len(settings.negative_prompt or ""))) > MAX_PROMPT_CHARACTERS:
         raise UserError(f"A prompt may have {MAX_PROMPT_CHARACTERS:,} characters; this one has {length:,}.")
     if not settings.prompt.strip():
@@ -81,17 +69,6 @@ def resolve(pipe: Any, settings: Settings) -> Settings:
     return replace(settings, image=image)
 
 
-def check_limits(name: str, value: Any) -> None:
-    """Refuse a value that no model takes, if the setting is a number."""
-    if name not in LIMITS:
-        return
-    low, high = LIMITS[name]
-    kind, noun = (Real, "a number") if name in FRACTIONAL else (Integral, "an integer")
-    is_that_kind = isinstance(value, kind)
-    if not (is_that_kind and low <= value <= high):
-        raise UserError(f"{name.capitalize()} must be {noun} from {low} to {high}; got {value!r}.")
-
-
 def call_arguments(pipe: Any, settings: Settings) -> dict[str, Any]:
     """Resolved settings under the names that `pipe` knows them by."""
     named = {families.keyword(pipe, name): getattr(settings, name) for name in families.KEYWORDS}
@@ -105,7 +82,9 @@ def _size_like(image: Image.Image, settings: Settings, area: int, step: int) -> 
     ratio = image.height / image.width
     height = settings.height or (settings.width * ratio if settings.width else math.sqrt(area * ratio))
     sides = {"height": height, "width": height / ratio}
-    return {name: min(max(round(side / step), 1), LIMITS[name][1] // step) * step for name, side in sides.items()}
+    return {
+        name: min(max(round(side / step), 1), families.LIMITS[name][1] // step) * step for name, side in sides.items()
+    }
 
 
 def _check_multiple(name: str, value: int, step: int, remainder: int) -> None:

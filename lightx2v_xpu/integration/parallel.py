@@ -13,7 +13,7 @@ import torch.distributed as dist
 from diffusers import ContextParallelConfig
 from torch import nn
 
-from lightx2v_xpu.attention import choice
+from lightx2v_xpu import choice
 from lightx2v_xpu.errors import UserError
 from lightx2v_xpu.integration import private
 from lightx2v_xpu.integration.inputs import Reader

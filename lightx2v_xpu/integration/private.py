@@ -1,7 +1,7 @@
 """Every use of a private name of diffusers or torch. tests/integration/test_private.py fails if one changes."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,8 +13,6 @@ from torch._dynamo.eval_frame import set_code_exec_strategy
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
 from torch.overrides import TorchFunctionMode
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 # Modes are handed this function even where another library has replaced the public name.
 SDPA = torch._C._nn.scaled_dot_product_attention
@@ -97,7 +95,7 @@ def _for_own_heads(mask: Tensor | None, heads: int, config: ContextParallelConfi
     return mask.narrow(1, heads * config._ulysses_local_rank, heads)
 
 
-def never_compiled_alone(handler: F) -> F:
+def never_compiled_alone[F: Callable[..., Any]](handler: F) -> F:
     """Let Dynamo trace a mode's `handler` within a graph, but not compile it as a frame of its own.
 
     It would do that wherever a graph break leaves code to run eagerly, and then, having no guard on the function,

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightx2v_xpu.attention import choice
+from lightx2v_xpu import choice
 from lightx2v_xpu.attention.site import Grid, Site
 from lightx2v_xpu.integration import private
 from lightx2v_xpu.integration.inputs import Inputs, Reader

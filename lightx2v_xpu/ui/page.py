@@ -6,11 +6,11 @@ from typing import Any
 
 import gradio as gr
 
-from lightx2v_xpu import assets
+from lightx2v_xpu import assets, families
 from lightx2v_xpu.errors import UserError
-from lightx2v_xpu.generation import Settings, families, read_image
-from lightx2v_xpu.generation.loading import origin_of
-from lightx2v_xpu.generation.placement import placement_of
+from lightx2v_xpu.generation import Settings, read_image
+from lightx2v_xpu.generation.pipeline import origin_of
+from lightx2v_xpu.placement.place import placement_of
 from lightx2v_xpu.ui import markup
 from lightx2v_xpu.ui.jobs import Cancelled, Jobs
 

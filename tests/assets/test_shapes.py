@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from PIL import ImageColor
 
-from lightx2v_xpu import assets
+from lightx2v_xpu import assets, families
 from lightx2v_xpu.errors import UserError
-from lightx2v_xpu.generation import Settings, families, generate, load_pipeline
+from lightx2v_xpu.generation import Settings, generate, load_pipeline
 from training.scenes import HEADINGS, PAINTS, SPEED
 
 FRAMES = 9

@@ -8,13 +8,13 @@ from unittest import mock
 import pytest
 import torch
 
-from lightx2v_xpu.attention.choice import timing
-from lightx2v_xpu.attention.choice.timing import Rival
 from lightx2v_xpu.backends.cpu import CpuBackend
 from lightx2v_xpu.bench import baseline, calls, cases, figures, inputs, run, wan
 from lightx2v_xpu.bench.cases import Case
+from lightx2v_xpu.choice import timing
+from lightx2v_xpu.choice.timing import Rival
 from lightx2v_xpu.cli import main
-from tests.attention.choice.fakes import CPU, Clock
+from tests.choice.fakes import CPU, Clock
 
 SETTINGS = figures.Settings(CPU, "torch", seconds=0, rounds=1)
 TINY = Case("tiny", 220, 220, 2, 64, grid=(10, 3, 4))

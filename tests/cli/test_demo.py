@@ -5,7 +5,7 @@ import pytest
 
 from lightx2v_xpu import assets, generation
 from lightx2v_xpu.cli import main
-from tests.generation import tiny
+from tests import tiny
 
 
 @pytest.fixture(autouse=True)

@@ -11,8 +11,9 @@ from PIL import Image
 from lightx2v_xpu import backends, generation
 from lightx2v_xpu.cli import bench, generate, main, model_options
 from lightx2v_xpu.cli.options import BACKENDS
-from lightx2v_xpu.generation import loading, planning
-from tests.generation import tiny
+from lightx2v_xpu.generation import pipeline
+from lightx2v_xpu.placement import planning
+from tests import tiny
 
 
 @pytest.fixture(autouse=True)
@@ -113,7 +114,7 @@ def test_saved_latents_become_the_video(monkeypatch):
 )
 def test_a_mistake_gets_one_line_before_the_weights_are_loaded(monkeypatch, capsys, arguments, message):
     full = command("a cat", *arguments)
-    monkeypatch.delattr(loading, "_load")
+    monkeypatch.delattr(pipeline, "load")
     capsys.readouterr()
     assert main(full) == 1
     (line,) = capsys.readouterr().err.splitlines()

@@ -4,9 +4,10 @@ import torch
 from PIL import Image
 
 import lightx2v_xpu
+from lightx2v_xpu import families
 from lightx2v_xpu.errors import UserError
-from lightx2v_xpu.generation import Settings, compare, decode_latents, families, generate, psnr
-from tests.generation import tiny
+from lightx2v_xpu.generation import Settings, compare, decode_latents, generate, psnr
+from tests import tiny
 
 
 def test_it_is_the_video_that_diffusers_makes():

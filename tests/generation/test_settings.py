@@ -7,12 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from lightx2v_xpu import assets
+from lightx2v_xpu import assets, families
 from lightx2v_xpu.errors import UserError
-from lightx2v_xpu.generation import Settings, families
-from lightx2v_xpu.generation.loading import outline
+from lightx2v_xpu.generation import Settings
 from lightx2v_xpu.generation.settings import call_arguments, resolve
-from tests.generation import tiny
+from lightx2v_xpu.loading.models import outline
+from tests import tiny
 
 IMAGE = Image.new("RGB", (300, 400))
 

@@ -6,7 +6,7 @@ import pytest
 from lightx2v_xpu.errors import UserError
 from lightx2v_xpu.generation import Video, check_output, save_video
 from lightx2v_xpu.generation.files import write_whole
-from tests.generation import tiny
+from tests import tiny
 
 COLOURS = np.array([(255, 0, 0), (0, 255, 0), (0, 0, 255), (0, 0, 0), (255, 255, 255)], np.uint8)
 VIDEO = Video(np.tile(COLOURS[:, None, None], (1, 32, 48, 1)), {"fps": 12.5, "prompt": '猫 "runs";\n=#\\'})

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from lightx2v_xpu import assets, enable_xpu_sdp, load_pipeline, report
-from lightx2v_xpu.attention.choice import chooser
+from lightx2v_xpu.attention import dispatch
 from lightx2v_xpu.attention.site import Budget
 from lightx2v_xpu.cli import main
 from lightx2v_xpu.errors import UserError
@@ -128,7 +128,7 @@ def two_ranks(world):
     seen["budgets"] = sorted(budgets, key=str)
 
     enable_xpu_sdp(tiny.model)
-    with mock.patch.object(chooser, "contest", wraps=chooser.contest) as contest:
+    with mock.patch.object(dispatch, "contest", wraps=dispatch.contest) as contest:
         tiny.run()
     return seen | {"timed": contest.called, "choice": str(report(tiny.model))}
 

@@ -5,7 +5,7 @@ from urllib.request import ProxyHandler, build_opener
 import pytest
 from PIL import Image
 
-from tests.generation import tiny
+from tests import tiny
 
 SCRIPTS = Path(__file__).parents[2] / "pipelines"
 RUNS = [

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 from lightx2v_xpu import assets
 from lightx2v_xpu.generation import load_pipeline
-from tests.generation import tiny
+from tests import tiny
 from training import captions, scenes, train, whole_clip
 from training.optimise import Length
 

@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 
 from lightx2v_xpu.generation import Settings, load_pipeline
-from tests.generation import tiny
+from tests import tiny
 
 pytest.importorskip("gradio")
 playwright = pytest.importorskip("playwright.sync_api")

@@ -9,8 +9,8 @@ from functools import cache
 
 import torch
 
-from lightx2v_xpu.attention.choice import kinds
-from lightx2v_xpu.attention.choice.check import check
+from lightx2v_xpu.attention.dispatch import kinds
+from lightx2v_xpu.attention.dispatch.check import ATTENTION
 from lightx2v_xpu.backends.xe import XeBackend, twin
 from lightx2v_xpu.backends.xe.engine import Engine
 from lightx2v_xpu.backends.xe.variants import VARIANTS, Variant
@@ -55,7 +55,7 @@ def fault(backend: XeBackend, variant: Variant) -> str | None:
         plain._replace(mask=torch.float32, dense=True),
         plain._replace(mask=variant.dtype, dense=True, causal=True),
     ):
-        if found := check(backend, features, torch.device("cpu")).fault:
+        if found := ATTENTION.check(backend, features, torch.device("cpu")).fault:
             return f"{features}: {found}"
     return None
 

@@ -1,0 +1,1 @@
+"""Models, single files, stored weight forms and LoRAs."""

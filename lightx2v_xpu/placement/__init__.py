@@ -1,0 +1,1 @@
+"""Devices, memory plans and offloading."""

@@ -1,0 +1,105 @@
+"""Carry a plan out with diffusers' and accelerate's hooks, and undo it."""
+
+import mmap
+import tempfile
+from typing import Any
+
+import torch
+from accelerate import hooks
+from accelerate.utils import send_to_device
+from diffusers.hooks import HookRegistry, apply_group_offloading
+from torch import nn
+
+from lightx2v_xpu import families
+from lightx2v_xpu.cache import FOLDER_VARIABLE, cache_folder
+from lightx2v_xpu.errors import UserError
+from lightx2v_xpu.placement.devices import release_cache
+from lightx2v_xpu.placement.planning import Plan
+
+# diffusers has no call that takes group offloading off again.
+GROUP_HOOKS = ("lazy_prefetch_group_offloading", "layer_execution_tracker", "group_offloading")
+
+
+class TakeTurns(hooks.ModelHook):
+    """Bring a model to the device when it is called, after sending the others to the host.
+
+    `enable_model_cpu_offload` assumes one order of calls, so the VAE of an image-to-video pipeline
+    stays through every step, and it refuses a pipeline whose encoders are streamed.
+    """
+
+    def __init__(self, device: torch.device, group: list[nn.Module]) -> None:
+        self.execution_device = device
+        self.group = group
+
+    def pre_forward(self, module: nn.Module, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        if next(module.parameters()).device != self.execution_device:
+            for other in self.group:
+                other.to("cpu")
+            release_cache(self.execution_device)
+            module.to(self.execution_device)
+        return send_to_device(args, self.execution_device), send_to_device(kwargs, self.execution_device)
+
+
+def apply(pipe: Any, plan: Plan, device: torch.device) -> None:
+    parts = families.modules(pipe)
+    encoders = {} if plan.name == "resident" else families.encoders(pipe)
+    streamed = families.denoisers(pipe) if plan.name == "block-offload" else {}
+    whole = [part for name, part in parts.items() if name not in encoders | streamed]
+
+    remove_hooks(pipe, device)
+    for part in parts.values():
+        if part not in whole or plan.name == "model-offload":
+            part.to("cpu")
+    release_cache(device)
+
+    for name, encoder in encoders.items():
+        if plan.spilled:
+            spill(encoder)
+        # A text encoder may be larger than the card, so it passes through a layer at a time. An image
+        # encoder is small, and its pooling head reads weights without calling their layer.
+        grouping = {"offload_type": "leaf_level"} if "text" in name else {"num_blocks_per_group": 1}
+        apply_group_offloading(encoder, device, low_cpu_mem_usage=True, **grouping)
+    for denoiser in streamed.values():
+        prefetch = device.type != "cpu"
+        apply_group_offloading(
+            denoiser, device, num_blocks_per_group=1, use_stream=prefetch, low_cpu_mem_usage=not plan.pinned
+        )
+    for part in whole:
+        if plan.name == "model-offload":
+            hooks.add_hook_to_module(part, TakeTurns(device, whole))
+        else:
+            part.to(device)
+
+
+def remove_hooks(pipe: Any, device: torch.device) -> None:
+    torch.get_device_module(device).synchronize(device)  # A prefetch may be in flight.
+    if getattr(pipe, "_all_hooks", None):
+        pipe.remove_all_hooks()
+    for part in families.modules(pipe).values():
+        hooks.remove_hook_from_module(part, recurse=True)
+        for name in GROUP_HOOKS:
+            HookRegistry.check_if_exists_or_initialize(part).remove_hook(name)
+
+
+def spill(module: nn.Module) -> None:
+    """Move weights into a mapped file with no name: the system may drop them, and nothing is left behind."""
+    if getattr(module, "_spilled", False):
+        return
+    weights = [each for each in module.parameters() if type(each) is nn.Parameter and each.numel()]
+    folder, offsets = cache_folder(), []  # The temporary folder is often memory itself.
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder) as file:
+            for weight in weights:
+                offsets.append(file.seek(-file.tell() % mmap.PAGESIZE, 1))
+                file.write(weight.detach().flatten().view(torch.uint8).numpy().data)
+            file.flush()
+            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+    except OSError as error:
+        raise UserError(
+            f"The host is short of memory, and an encoder's weights cannot move to {folder}: {error.strerror}. "
+            f"Set {FOLDER_VARIABLE} to a folder with room for them."
+        ) from None
+    for weight, offset in zip(weights, offsets, strict=True):
+        weight.data = torch.frombuffer(mapped, dtype=weight.dtype, count=weight.numel(), offset=offset).view_as(weight)
+    module._spilled = True  # type: ignore[assignment]

@@ -1,0 +1,163 @@
+"""`place`: give a pipeline its device, its dtypes and a memory plan, and keep that plan fitting."""
+
+import logging
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from lightx2v_xpu import families
+from lightx2v_xpu.errors import UserError, is_out_of_memory
+from lightx2v_xpu.placement import cpu_layers, devices, dtypes, ipex, planning
+from lightx2v_xpu.placement.devices import GB
+from lightx2v_xpu.placement.planning import PLANS, Memory, Needs, Plan
+
+log = logging.getLogger(__name__)
+
+Size = tuple[int, int, int]
+
+
+@dataclass
+class Placement:
+    """Where a pipeline is, and what the user allows it."""
+
+    device: torch.device
+    allowed: list[str]
+    limit: int | None
+    tiled: bool | None
+    plan: Plan | None = None
+    size: Size | None = None
+    failed: dict[Size, str] = field(default_factory=dict)
+    """The last plan that ran out of memory at each size."""
+    summary: str = ""
+
+    def fit(self, pipe: Any, size: Size) -> None:
+        """Plan for a video of (frames, height, width), and move the weights if the plan changes."""
+        if size == self.size:
+            return
+        needs = planning.estimate(pipe, *size)
+        memory = self._memory(pipe, needs)
+        while not self._enter(pipe, planning.choose(needs, memory, self._untried(size), self.tiled), size):
+            pass
+        assert self.plan is not None
+        self.size, self.summary = size, f"{devices.device_name(self.device)}, {families.dtype_name(pipe)}, {self.plan}"
+
+    def step_down(self, size: Size) -> None:
+        """Rule out the present plan, which ran out of memory at `size`. The next `fit` takes a leaner one."""
+        assert self.plan is not None
+        self.failed[size], self.size = self.plan.name, None
+        log.warning("Out of memory with plan %s; next: %s.", self.plan.name, self._untried(size)[0])
+
+    def _untried(self, size: Size) -> list[str]:
+        left = self.allowed[self.allowed.index(self.failed[size]) + 1 :] if size in self.failed else self.allowed
+        if not left:
+            frames, height, width = size
+            plan = self.failed.pop(size)  # Memory may be free again by the next request.
+            raise UserError(
+                f"Out of memory on {self.device} for {frames} frames of {width}x{height}, with plan {plan}. "
+                "Ask for fewer frames or a smaller size, or use 8-bit or GGUF weights."
+            )
+        return left
+
+    def _memory(self, pipe: Any, needs: Needs) -> Memory:
+        shared = self.device.type == "cpu" or devices.is_integrated(self.device)
+        on_host = sum(planning.size(part, "cpu") for part in families.modules(pipe).values())
+        host = devices.host_memory() + (needs.weights if shared else on_host)
+        limits = [self.limit, host if shared else None]
+        if self.device.type != "cpu":
+            limits.append(devices.device_memory(self.device))
+        return Memory(min(limit for limit in limits if limit is not None), host, shared)
+
+    def _enter(self, pipe: Any, plan: Plan, size: Size) -> bool:
+        """Carry `plan` out. False if its weights alone did not fit."""
+        from lightx2v_xpu.placement import offload
+
+        before, self.plan = self.plan, plan
+        if getattr(pipe.vae, "use_tiling", plan.tiled) != plan.tiled:
+            pipe.vae.enable_tiling() if plan.tiled else pipe.vae.disable_tiling()
+        if before and before.name == plan.name:
+            self.plan = before._replace(tiled=plan.tiled)
+            return True
+        try:
+            offload.apply(pipe, plan, self.device)
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            self.step_down(size)
+            return False
+        return True
+
+
+def placement_of(pipe: Any) -> Placement | None:
+    return getattr(pipe, "_xpu_placement", None)
+
+
+def check_options(dtype: torch.dtype | None, plan: str | None, max_memory: float | None) -> None:
+    if not (dtype is None or (isinstance(dtype, torch.dtype) and dtype.is_floating_point)):
+        raise UserError(f"The dtype must be one of torch's floating-point ones, such as torch.bfloat16; got {dtype!r}.")
+    if plan not in (None, *PLANS):
+        raise UserError(f"The plan must be one of {', '.join(PLANS)}; got {plan!r}.")
+    if max_memory is not None and not 0 < max_memory < 2**20:
+        raise UserError(f"The memory cap is a number of gigabytes above 0, such as 8; got {max_memory}.")
+
+
+def place(
+    pipe: Any,
+    device: str | torch.device | None = None,
+    *,
+    dtype: torch.dtype | None = None,
+    plan: str | None = None,
+    max_memory: float | None = None,
+    tile_vae: bool | None = None,
+    size: Size | None = None,
+    compile: bool = False,
+) -> Any:
+    """Make `pipe` ready to run on a device, by the fastest plan that fits, and return it.
+
+    Args:
+        device: By default an Intel GPU, else a CUDA one, else the CPU.
+        dtype: By default the 16-bit dtype that the transformer has, else bfloat16.
+        plan: One of "resident", "encoder-offload", "model-offload" and "block-offload".
+        max_memory: Gigabytes of device memory to stay within.
+        tile_vae: Decode in tiles always, or never. By default, when memory requires it.
+        size: The (frames, height, width) to plan for, if not the model's default.
+        compile: Compile the transformer's repeated blocks with `torch.compile`.
+    """
+    check_options(dtype, plan, max_memory)
+    ipex.import_if_usable()
+    from lightx2v_xpu.integration.precision import avoid_float64
+
+    device = devices.pick_device(device)
+    if not (hasattr(pipe, "components") and families.denoisers(pipe) and "vae" in families.modules(pipe)):
+        raise UserError(f"{type(pipe).__name__} cannot be placed: that takes a pipeline with a transformer and a VAE.")
+    limit = None if max_memory is None else int(max_memory * GB)
+    if limit and device.type != "cpu":
+        devices.cap_memory(device, limit)
+
+    present = families.first_denoiser(pipe).dtype
+    dtypes.cast(pipe, dtype or (present if present.itemsize == 2 else dtypes.DEFAULT_DTYPE))
+    avoid_float64(pipe, device)
+    if device.type == "cpu":
+        for part in families.modules(pipe).values():
+            cpu_layers.tune(part)
+    if compile:
+        _compile_blocks(pipe)
+
+    if tile_vae is None and not placement_of(pipe) and getattr(pipe.vae, "use_tiling", False):
+        tile_vae = True  # The user turned it on.
+    # On the CPU, streaming gains nothing, but an encoder that is not resident may be dropped to disk.
+    allowed = [plan] if plan else list(PLANS)[: 2 if device.type == "cpu" else None]
+    placement = pipe._xpu_placement = Placement(device, allowed, limit, tile_vae)
+    own = families.defaults(pipe)
+    placement.fit(pipe, size or (own["frames"], own["height"], own["width"]))
+    log.info("Placed on %s", placement.summary)
+    return pipe
+
+
+def _compile_blocks(pipe: Any) -> None:
+    for model in families.denoisers(pipe).values():
+        if not model._repeated_blocks:  # Several families do not name theirs.
+            model._repeated_blocks = [
+                type(block).__name__ for each in families.block_lists(model).values() for block in each
+            ]
+        model.compile_repeated_blocks()

@@ -1,0 +1,71 @@
+import diffusers
+import pytest
+import torch
+from accelerate import init_empty_weights
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lightx2v_xpu.placement import planning
+from lightx2v_xpu.placement.devices import GB
+from lightx2v_xpu.placement.planning import PLANS, Memory, Needs, Plan, choose
+
+WAN = {
+    "1.3b": {"num_attention_heads": 12, "ffn_dim": 8960, "num_layers": 30},
+    "14b": {"num_attention_heads": 40, "ffn_dim": 13824, "num_layers": 40},
+}
+TEXT_ENCODER = int(10.6 * GB)
+
+
+@pytest.fixture(scope="module")
+def needs():
+    """Of the real Wan models at 480x832x81."""
+    with init_empty_weights():
+        vae = diffusers.AutoencoderKLWan()
+        models = {name: diffusers.WanTransformer3DModel(**config).to(torch.bfloat16) for name, config in WAN.items()}
+    pipes = {name: diffusers.WanPipeline(None, None, vae, None, model) for name, model in models.items()}
+    return {name: planning.estimate(pipe, 81, 480, 832)._replace(encoders=TEXT_ENCODER) for name, pipe in pipes.items()}
+
+
+@pytest.mark.parametrize(
+    ("model", "device", "host", "plan"),
+    [
+        ("1.3b", 80, 64, Plan("resident")),
+        ("1.3b", 24, 32, Plan("resident", tiled=True)),
+        ("1.3b", 16, 32, Plan("encoder-offload")),
+        ("1.3b", 12, 32, Plan("encoder-offload", tiled=True)),
+        ("1.3b", 8, 32, Plan("encoder-offload", tiled=True)),
+        ("1.3b", 8, 12, Plan("encoder-offload", tiled=True, spilled=True)),
+        ("1.3b", 5.5, 32, Plan("model-offload", tiled=True)),
+        ("14b", 16, 64, Plan("block-offload")),
+        ("14b", 16, 128, Plan("block-offload", pinned=True)),
+        ("14b", 8, 36, Plan("block-offload", tiled=True, spilled=True)),
+    ],
+)
+def test_the_plan_for_a_machine(needs, model, device, host, plan):
+    assert choose(needs[model], Memory(device * GB, host * GB), list(PLANS)) == plan
+
+
+def test_an_integrated_gpu_frees_the_encoder_from_the_host_too(needs):
+    assert choose(needs["1.3b"], Memory(15 * GB, 18 * GB, shared=True), list(PLANS)).spilled
+    assert not choose(needs["1.3b"], Memory(15 * GB, 18 * GB), list(PLANS)).spilled
+
+
+def test_the_users_choice_stands(needs):
+    plan = choose(needs["14b"], Memory(8 * GB, 64 * GB), ["resident"], tiled=False)
+    assert (plan.name, plan.tiled) == ("resident", False)
+
+
+def test_a_decode_too_large_for_every_plan_does_not_slow_the_steps(needs):
+    hungry = needs["1.3b"]._replace(decode=40 * GB, tiled_decode=20 * GB)
+    assert choose(hungry, Memory(12 * GB, 32 * GB), list(PLANS)) == Plan("model-offload", tiled=True)
+
+
+@given(st.lists(st.integers(1, 30), min_size=8, max_size=8), st.integers(1, 150), st.integers(0, 50))
+def test_a_plan_fits_if_any_does_and_more_memory_is_never_slower(sizes, memory, more):
+    encoders, streamed, blocks, second, rest, step, tiled, whole = sizes
+    largest = streamed + blocks
+    needs = Needs(encoders, largest + second, largest, streamed, rest, step, tiled + whole, tiled)
+    plan, roomier = (choose(needs, Memory(each, 2**50), list(PLANS)) for each in (memory, memory + more))
+    if any(needs.peak(name, True) <= memory * planning.USABLE for name in PLANS):
+        assert needs.peak(plan.name, plan.tiled) <= memory * planning.USABLE
+    assert list(PLANS).index(roomier.name) <= list(PLANS).index(plan.name)
