@@ -7,7 +7,7 @@ from lightx2v_xpu.backends.contract import Backend
 
 _CLASSES = {
     "xe": "xe:XeBackend",
-    "triton": "triton:TritonBackend",
+    "triton": "triton.attention:TritonBackend",
     "cpu": "cpu:CpuBackend",
     "torch": "pytorch:TorchBackend",
 }

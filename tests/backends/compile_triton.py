@@ -15,9 +15,9 @@ from lightx2v_xpu.attention.approx import listing, packing, pooling, sums, unpac
 from lightx2v_xpu.attention.approx.fused import blocks, tokens
 from lightx2v_xpu.attention.approx.slots import InPlace
 from lightx2v_xpu.attention.masks import BlockMap, block_list, block_map
-from lightx2v_xpu.backends import triton as launcher
 from lightx2v_xpu.backends.contract import Call, Result
-from lightx2v_xpu.backends.triton_kernel import attention
+from lightx2v_xpu.backends.triton import attention as launcher
+from lightx2v_xpu.backends.triton.kernels.attention import attention
 
 
 def compile_only(kernel):

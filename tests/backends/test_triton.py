@@ -9,8 +9,9 @@ import pytest
 import torch
 
 from lightx2v_xpu import backends
-from lightx2v_xpu.backends import triton
 from lightx2v_xpu.backends.contract import QUERY_BLOCK, BlockList, Call
+from lightx2v_xpu.backends.triton import attention as triton
+from lightx2v_xpu.backends.triton.gpu import Gpu
 from tests.backends import test_kernels as suite
 from tests.backends.targets import CPU, GPU, Target
 
@@ -42,7 +43,7 @@ def test_the_fixed_shift_under_block_lists_and_int8(target, fixed_shift):
 def as_on(family, target):
     if target.device != CPU:
         pytest.skip("a GPU runs its own tiles")
-    return mock.patch.object(triton, "gpu", return_value=triton.Gpu(family, 1e12, {}))
+    return mock.patch.object(triton, "gpu", return_value=Gpu(family, 1e12, {}))
 
 
 @pytest.mark.parametrize("dim", [64, 128])
@@ -93,7 +94,7 @@ def test_the_kernels_compile_and_fit_shared_memory(capability, family, kilobytes
 
 
 def test_a_long_call_is_split_into_launches(target):
-    from lightx2v_xpu.backends.triton_kernel import attention
+    from lightx2v_xpu.backends.triton.kernels.attention import attention
 
     call = Call(*target.qkv(300, 130, batch=2), scale=0.1)
     whole = target.backend.run(call)

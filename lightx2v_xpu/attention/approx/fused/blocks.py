@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from lightx2v_xpu.backends.triton_kernel import INF, LN_2, LOG2_E
+from lightx2v_xpu.backends.triton.kernels.attention import INF, LN_2, LOG2_E
 
 
 @triton.jit

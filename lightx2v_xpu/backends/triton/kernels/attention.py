@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 
 from lightx2v_xpu.backends import contract
-from lightx2v_xpu.backends.triton import ALIGNMENT
+from lightx2v_xpu.backends.triton.attention import ALIGNMENT
 
 QUERY_BLOCK = tl.constexpr(contract.QUERY_BLOCK)
 KEY_BLOCK = tl.constexpr(contract.KEY_BLOCK)

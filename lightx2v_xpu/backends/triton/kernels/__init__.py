@@ -1,0 +1,1 @@
+"""The kernels themselves, each named after its launcher in the folder above."""
