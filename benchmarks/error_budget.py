@@ -17,7 +17,7 @@ from torch import Tensor
 from benchmarks.attention_share import self_attention_inputs
 from lightx2v_xpu import assets, load_pipeline, sdp
 from lightx2v_xpu.attention.approx import limits
-from lightx2v_xpu.attention.site import Grid
+from lightx2v_xpu.attention.layer_state import Grid
 from lightx2v_xpu.bench.hard_inputs import HARD_INPUTS
 from lightx2v_xpu.bench.workload import PROFILES, video_qkv
 from lightx2v_xpu.generation import Settings

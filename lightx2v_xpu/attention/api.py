@@ -5,8 +5,8 @@ from typing import Literal, overload
 from torch import Tensor
 
 from lightx2v_xpu.attention.checks import check_tolerance
+from lightx2v_xpu.attention.layer_state import Grid
 from lightx2v_xpu.attention.op import attend
-from lightx2v_xpu.attention.site import Grid
 
 
 @overload

@@ -9,8 +9,8 @@ from torch import Tensor
 from lightx2v_xpu import backends
 from lightx2v_xpu.attention.backward import gradients
 from lightx2v_xpu.attention.checks import check_grid, check_inputs, checked_scale, score_shape
+from lightx2v_xpu.attention.layer_state import Budget, Grid, LayerState
 from lightx2v_xpu.attention.serve import serve
-from lightx2v_xpu.attention.site import Budget, Grid, Site
 from lightx2v_xpu.backends.contract import Call, Result
 
 
@@ -23,12 +23,12 @@ def attend(
     causal: bool = False,
     scale: float | None = None,
     backend: str | None = None,
-    site: Site | None = None,
+    state: LayerState | None = None,
     need_lse: bool = False,
     tolerance: float = 0.0,
     grid: Grid | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """Check a call and compute it. A `site` sets the budget, in place of `tolerance` and `grid`."""
+    """Check a call and compute it. A `state` sets the budget, in place of `tolerance` and `grid`."""
     check_inputs(q, k, v, mask)
     if grid is not None:
         check_grid(grid, q)
@@ -37,8 +37,8 @@ def attend(
         backends.check_name(backend)
     training = needs_gradients(q, k, v, mask)
     if not training and is_eager(q):  # the dispatcher would cost more than a small call does
-        return _compute(_call(q, k, v, mask, causal, scale, need_lse), Budget(tolerance, grid), backend, site, False)
-    handle = None if site is None else site.handle
+        return _compute(_call(q, k, v, mask, causal, scale, need_lse), Budget(tolerance, grid), backend, state, False)
+    handle = None if state is None else state.handle
     out, lse = attention(q, k, v, mask, causal, scale, tolerance, grid, backend, handle, need_lse, training)
     return out, lse if need_lse else None
 
@@ -56,14 +56,14 @@ def _call(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, sc
     return Call(q, k, v, scale, None if mask is None else mask.expand(score_shape(q, k)), causal, need_lse=need_lse)
 
 
-def _compute(call: Call, budget: Budget, backend: str | None, site: Site | None, training: bool) -> Result:
-    if site is not None:
-        budget = site.budget(call.q.shape[1], call.k.shape[1])
+def _compute(call: Call, budget: Budget, backend: str | None, state: LayerState | None, training: bool) -> Result:
+    if state is not None:
+        budget = state.budget(call.q.shape[1], call.k.shape[1])
     result, outcome = serve(call, Budget() if training else budget, backend)
-    if site is not None:
+    if state is not None:
         if training and budget.tolerance and not outcome.reason:
             outcome = outcome._replace(reason="calls that need gradients run exact")
-        site.record(outcome)
+        state.record(outcome)
     return result
 
 
@@ -78,13 +78,13 @@ def attention(
     tolerance: float,
     grid: Sequence[int] | None,
     backend: str | None,
-    site: Tensor | None,
+    state: Tensor | None,
     need_lse: bool,
     training: bool,
 ) -> tuple[Tensor, Tensor]:
     call = _call(q, k, v, mask, causal, scale, need_lse or training)
     budget = Budget(tolerance, None if grid is None else (grid[0], grid[1], grid[2]))
-    out, lse = _compute(call, budget, backend, Site.of(site), training)
+    out, lse = _compute(call, budget, backend, LayerState.of(state), training)
     return out.contiguous(), lse.contiguous() if lse is not None and call.need_lse else _blank_lse(q, False)
 
 

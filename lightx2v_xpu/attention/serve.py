@@ -6,7 +6,7 @@ from lightx2v_xpu import backends
 from lightx2v_xpu.attention import dispatch, exact
 from lightx2v_xpu.attention.approx import control, limits
 from lightx2v_xpu.attention.checks import unserved
-from lightx2v_xpu.attention.site import Budget, Outcome
+from lightx2v_xpu.attention.layer_state import Budget, Outcome
 from lightx2v_xpu.backends.contract import DTYPES, Call, Result, empty_result
 
 

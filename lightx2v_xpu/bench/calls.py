@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from lightx2v_xpu.attention.api import sdp
+from lightx2v_xpu.attention.layer_state import Budget, LayerState, Outcome
 from lightx2v_xpu.attention.op import attend
 from lightx2v_xpu.attention.paged import paged_sdp
-from lightx2v_xpu.attention.site import Budget, Outcome, Site
 from lightx2v_xpu.backends import reference
 from lightx2v_xpu.backends.contract import Call
 from lightx2v_xpu.bench import baseline, inputs
@@ -20,7 +20,7 @@ SAMPLED_ROWS = 64
 PAGE_SIZE = 128
 
 
-class _Witness(Site):
+class _Witness(LayerState):
     outcome: Outcome
 
     def __init__(self, budget: Budget) -> None:
@@ -37,7 +37,7 @@ class _Witness(Site):
 def _serve(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, budget: Budget, backend: str | None) -> Outcome:
     """Make the call once, which also compiles or chooses whatever it needs."""
     witness = _Witness(budget)
-    attend(q, k, v, mask=mask, backend=backend, site=witness)
+    attend(q, k, v, mask=mask, backend=backend, state=witness)
     return witness.outcome
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lightx2v_xpu.attention.site import Grid
+from lightx2v_xpu.attention.layer_state import Grid
 
 LATENTS = "hidden_states"
 PACKED_SIDES = ("num_frames", "height", "width")

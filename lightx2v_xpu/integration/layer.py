@@ -6,13 +6,13 @@ from collections import Counter
 import torch
 from torch import Tensor
 
-from lightx2v_xpu.attention.site import Budget, Outcome, Site
+from lightx2v_xpu.attention.layer_state import Budget, LayerState, Outcome
 from lightx2v_xpu.integration.watch import Watch
 
 EXACT = Budget()
 
 
-class Layer(Site):
+class Layer(LayerState):
     def __init__(self, watch: Watch) -> None:
         super().__init__()
         self.watch: Watch | None = watch  # None once the layer is disabled
@@ -79,11 +79,11 @@ class Layer(Site):
 
 @torch.library.custom_op("lightx2v_xpu::note_bypass", mutates_args=("handle",), tags=(torch.Tag.cudagraph_unsafe,))
 def _note_bypass(handle: Tensor, backend: str, reason: str) -> None:
-    if isinstance(layer := Site.of(handle), Layer):
+    if isinstance(layer := LayerState.of(handle), Layer):
         layer.calls[backend, reason] += 1
 
 
 @torch.library.custom_op("lightx2v_xpu::note_video", mutates_args=("handle",), tags=(torch.Tag.cudagraph_unsafe,))
 def _note_video(handle: Tensor, start: int, length: int) -> None:
-    if isinstance(layer := Site.of(handle), Layer):
+    if isinstance(layer := LayerState.of(handle), Layer):
         layer._video = start, length

@@ -84,7 +84,7 @@ class Route(TorchFunctionMode):
         if self.joins and not needs_gradients(query, key, value):
             self._locate_video(query.shape[2])
         q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-        out, _ = attend(q, k, v, mask=attn_mask, causal=is_causal, scale=scale, backend=layer.backend, site=layer)
+        out, _ = attend(q, k, v, mask=attn_mask, causal=is_causal, scale=scale, backend=layer.backend, state=layer)
         return out.transpose(1, 2)
 
     def _ring_part(
@@ -93,7 +93,7 @@ class Route(TorchFunctionMode):
         layer, self.saw_sdpa = self.layer, True
         ring.check_exact(layer.watch.tolerance if layer.watch else 0)
         ring.check_part(mask, dropout)
-        return attend(q, k, v, scale=scale, backend=layer.backend, site=layer, need_lse=True)
+        return attend(q, k, v, scale=scale, backend=layer.backend, state=layer, need_lse=True)
 
     def _locate_video(self, tokens: int) -> None:
         """The video is the longest piece of the latest join that made a sequence of this length."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lightx2v_xpu import choice
-from lightx2v_xpu.attention.site import Grid, Site
+from lightx2v_xpu.attention.layer_state import Grid, LayerState
 from lightx2v_xpu.integration import private
 from lightx2v_xpu.integration.inputs import Inputs, Reader
 from lightx2v_xpu.integration.steps import Steps
@@ -48,7 +48,7 @@ class Watch:
 @torch.library.custom_op("lightx2v_xpu::observe", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
 def _observe(latents: Tensor, sides: Sequence[int], timestep: Tensor | None, handle: Tensor) -> Tensor:
     """`Watch.observe` within a compiled model. The latents pass through it, so that it runs before any attention."""
-    watch = getattr(Site.of(handle), "watch", None)
+    watch = getattr(LayerState.of(handle), "watch", None)
     if watch is not None and watch.tolerance:
         watch.observe(Inputs(latents, list(sides), timestep))
     return latents.clone()

@@ -15,7 +15,7 @@ from lightx2v_xpu.attention.op import attend, attention
 from lightx2v_xpu.attention.paged import paged_attention
 from lightx2v_xpu.backends import reference
 from lightx2v_xpu.backends.contract import Call
-from tests.attention.sites import Listener
+from tests.attention.listener import Listener
 
 
 def randn(*shape, dtype=torch.bfloat16, **options):
@@ -74,7 +74,7 @@ def test_a_named_back_end_that_cannot_run_says_why():
 def test_what_no_kernel_takes_runs_on_pytorch_with_a_reason():
     site = Listener()
     q, k = Q.float(), K.float()
-    out, _ = attend(q, k, k, site=site)
+    out, _ = attend(q, k, k, state=site)
     torch.testing.assert_close(out, textbook(q, k, k, None, False)[0].float())
     assert site.outcomes[0][:2] == ("torch", "the kernels take float16 and bfloat16, not torch.float32")
 

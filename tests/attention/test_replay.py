@@ -15,11 +15,11 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from lightx2v_xpu import sdp
 from lightx2v_xpu.attention.approx import replay
 from lightx2v_xpu.attention.approx.slots import InPlace
+from lightx2v_xpu.attention.layer_state import Budget
 from lightx2v_xpu.attention.op import attend
-from lightx2v_xpu.attention.site import Budget
 from lightx2v_xpu.backends.contract import unexpanded
 from lightx2v_xpu.bench.workload import video_qkv
-from tests.attention.sites import Listener
+from tests.attention.listener import Listener
 
 
 def followed(recorded):
@@ -152,7 +152,7 @@ def test_replayed_planning_gives_the_same_bits(record, small_calls_gain, algorit
         inputs = (torch.cat((x, x[:, :text]), 1) for x in video_qkv(grid, 4, 64, seed=seed, device=str(device)))
         mask = torch.arange(2250, device=device) > 100 * seed if masked else None
         site = Listener(Budget(0.15 + seed / 20, grid))
-        out, _ = attend(*inputs, mask=mask, site=site, backend="cpu" if device.type == "cpu" else "triton")
+        out, _ = attend(*inputs, mask=mask, state=site, backend="cpu" if device.type == "cpu" else "triton")
         assert site.outcomes[0].density < 1
         return out
 

@@ -27,13 +27,13 @@ from lightx2v_xpu.attention.approx import (
 )
 from lightx2v_xpu.attention.approx.order import compact_order, touching_blocks
 from lightx2v_xpu.attention.approx.slots import InPlace
+from lightx2v_xpu.attention.layer_state import Budget
 from lightx2v_xpu.attention.masks import BlockMap
 from lightx2v_xpu.attention.op import attend
-from lightx2v_xpu.attention.site import Budget
 from lightx2v_xpu.backends.contract import Call, Result
 from lightx2v_xpu.bench.hard_inputs import HARD_INPUTS
 from lightx2v_xpu.bench.workload import video_qkv
-from tests.attention.sites import Listener
+from tests.attention.listener import Listener
 
 pytestmark = pytest.mark.usefixtures("small_calls_gain")
 GRID = (5, 18, 25)
@@ -62,7 +62,7 @@ def errors(out, exact):
 def within(budget, q, k, v, **options):
     """Check the budget against PyTorch in fp32; return the output, the exact output and the outcome."""
     site = Listener(budget)
-    out, _ = attend(q, k, v, backend=kernel(q), site=site, **options)
+    out, _ = attend(q, k, v, backend=kernel(q), state=site, **options)
     if "mask" in options and options["mask"].is_floating_point():
         options["mask"] = options["mask"].float()
     exact = sdp(q.float(), k.float(), v.float(), backend="torch", **options)
@@ -270,7 +270,7 @@ def test_the_gpu_kernels_serve_a_tolerance(device, name):
         pytest.skip("Triton's interpreter gets bf16 wrong")
     q, k, v = (x[:, :900, :1] for x in video(device))
     site = Listener(Budget(0.3))
-    out, _ = attend(q, k, v, backend=name, site=site)
+    out, _ = attend(q, k, v, backend=name, state=site)
     assert site.outcomes[0].precision == "int8"
     assert 0.005 < errors(out, sdp(q, k, v, backend="torch")) <= 0.3
 
@@ -298,7 +298,7 @@ def test_starting_before_the_plan_is_read_changes_nothing(device, int8_error, sk
             mock.patch.object(control, "forecast", steered),
             mock.patch.object(backend, "run", wraps=backend.run) as run,
         ):
-            outs.append(attend(q, k, v, backend=name, site=site)[0])
+            outs.append(attend(q, k, v, backend=name, state=site)[0])
     assert torch.equal(*outs)
     assert site.outcomes[0] == site.outcomes[1]
     assert site.outcomes[0].precision == precision

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from lightx2v_xpu import enable_xpu_sdp, report
 from lightx2v_xpu.attention.approx import limits
-from lightx2v_xpu.attention.site import Budget
+from lightx2v_xpu.attention.layer_state import Budget
 from lightx2v_xpu.integration import steps
 from lightx2v_xpu.integration.targets import attention_modules
 from tests.integration.checks import error

@@ -4,7 +4,7 @@ from diffusers.hooks import LayerSkipConfig, apply_layer_skip
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from lightx2v_xpu import enable_xpu_sdp, report
-from lightx2v_xpu.attention.site import Budget
+from lightx2v_xpu.attention.layer_state import Budget
 from tests.integration.checks import assert_as_accurate
 from tests.integration.families import GRID, TEXT, build, wan_call, wan_pipeline
 from tests.integration.plain import Plain, qkv

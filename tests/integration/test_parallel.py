@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from lightx2v_xpu import assets, enable_xpu_sdp, load_pipeline, report
 from lightx2v_xpu.attention import dispatch
-from lightx2v_xpu.attention.site import Budget
+from lightx2v_xpu.attention.layer_state import Budget
 from lightx2v_xpu.cli import main
 from lightx2v_xpu.errors import UserError
 from lightx2v_xpu.integration.layer import Layer

@@ -4,7 +4,7 @@ import json
 import torch
 
 from lightx2v_xpu import enable_xpu_sdp, report
-from lightx2v_xpu.attention.site import Outcome
+from lightx2v_xpu.attention.layer_state import Outcome
 from tests.integration.families import build
 
 

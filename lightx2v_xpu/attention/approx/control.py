@@ -21,7 +21,7 @@ from lightx2v_xpu.attention.approx.replay import Graphs, graphs_for, together
 from lightx2v_xpu.attention.approx.slots import Number
 from lightx2v_xpu.attention.approx.sparse import Pass, carry_out, complete, select_blocks
 from lightx2v_xpu.attention.approx.survey import Survey
-from lightx2v_xpu.attention.site import Budget, Grid, Outcome
+from lightx2v_xpu.attention.layer_state import Budget, Grid, Outcome
 from lightx2v_xpu.backends.contract import Backend, Call, Result
 
 MIN_INT8_TOLERANCE = 0.01

@@ -3,7 +3,7 @@
 import torch
 
 from lightx2v_xpu import backends
-from lightx2v_xpu.attention.site import Budget
+from lightx2v_xpu.attention.layer_state import Budget
 from lightx2v_xpu.backends.contract import Call
 
 MIN_TOLERANCE = 0.006

@@ -8,7 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 
 from lightx2v_xpu.attention.approx.replay import constant
-from lightx2v_xpu.attention.site import Grid
+from lightx2v_xpu.attention.layer_state import Grid
 from lightx2v_xpu.backends.contract import KEY_BLOCK, QUERY_BLOCK, count_blocks
 
 SMALLEST_BOX = 16

@@ -11,8 +11,8 @@ from lightx2v_xpu.attention.approx.mixing import SKETCH_COLUMNS, mixed_channels,
 from lightx2v_xpu.attention.approx.order import SMALLEST_BOX, compact_order, compact_places, scattered
 from lightx2v_xpu.attention.approx.replay import together
 from lightx2v_xpu.attention.approx.slots import InPlace
+from lightx2v_xpu.attention.layer_state import Grid
 from lightx2v_xpu.attention.masks import BlockMap, block_map
-from lightx2v_xpu.attention.site import Grid
 from lightx2v_xpu.backends.contract import KEY_BLOCK, QUERY_BLOCK, Call, Scales, count_blocks, unexpanded
 
 INT8_MAX = 127

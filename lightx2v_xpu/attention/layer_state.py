@@ -1,7 +1,7 @@
-"""A call site: how a model's layer sets its error budget and learns what served its calls.
+"""A layer's state: how a model's layer sets its error budget and learns what served its calls.
 
 Both happen inside the custom op, at run time, so they work within a compiled graph and a change of
-budget recompiles nothing. The graph carries only `Site.handle`, a tensor, which lets every layer
+budget recompiles nothing. The graph carries only `LayerState.handle`, a tensor, which lets every layer
 share one compiled block.
 """
 
@@ -39,27 +39,27 @@ class Outcome(NamedTuple):
     """The estimated relative error."""
 
 
-class Site(ABC):
+class LayerState(ABC):
     _numbers = itertools.count()
-    _alive: ClassVar["weakref.WeakValueDictionary[int, Site]"] = weakref.WeakValueDictionary()
+    _alive: ClassVar["weakref.WeakValueDictionary[int, LayerState]"] = weakref.WeakValueDictionary()
 
     def __init__(self) -> None:
         self._register()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A copied or unpickled site is a new one."""
+        """A copied or unpickled state is a new one."""
         self.__dict__.update(state)
         self._register()
 
     def _register(self) -> None:
-        number = next(Site._numbers)
+        number = next(LayerState._numbers)
         with torch.inference_mode(False):
             self.handle = torch.tensor(number, device="cpu")
-        Site._alive[number] = self
+        LayerState._alive[number] = self
 
     @staticmethod
-    def of(handle: Tensor | None) -> "Site | None":
-        return None if handle is None else Site._alive.get(int(handle))
+    def of(handle: Tensor | None) -> "LayerState | None":
+        return None if handle is None else LayerState._alive.get(int(handle))
 
     @abstractmethod
     def budget(self, queries: int, keys: int) -> Budget:

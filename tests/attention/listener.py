@@ -1,7 +1,7 @@
-from lightx2v_xpu.attention.site import Budget, Site
+from lightx2v_xpu.attention.layer_state import Budget, LayerState
 
 
-class Listener(Site):
+class Listener(LayerState):
     def __init__(self, budget=None):
         super().__init__()
         self.given, self.outcomes = budget or Budget(), []
