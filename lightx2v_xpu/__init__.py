@@ -1,15 +1,14 @@
-"""Fast attention for diffusers video pipelines on Intel GPUs.
+"""Faster diffusers video pipelines on Intel GPUs.
 
-Importing the package adds `enable_xpu_sdp` and `disable_xpu_sdp` to diffusers' pipeline classes.
+Importing the package adds `enable_xpu_acceleration`, `enable_xpu_sdp` and their opposites to diffusers' pipelines.
 Neither torch nor diffusers is loaded until it is needed, so the command line starts at once.
 """
 
+from contextlib import suppress
 from importlib import import_module
-from importlib.util import find_spec
+from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
-
-from wrapt import register_post_import_hook
 
 if TYPE_CHECKING:
     import assets as assets  # which setup.py installs inside this package
@@ -18,7 +17,9 @@ if TYPE_CHECKING:
     from lightx2v_xpu.generation import load_pipeline as load_pipeline
     from lightx2v_xpu.generation import place as place
     from lightx2v_xpu.integration import XPUAttnProcessor as XPUAttnProcessor
+    from lightx2v_xpu.integration import disable_xpu_acceleration as disable_xpu_acceleration
     from lightx2v_xpu.integration import disable_xpu_sdp as disable_xpu_sdp
+    from lightx2v_xpu.integration import enable_xpu_acceleration as enable_xpu_acceleration
     from lightx2v_xpu.integration import enable_xpu_sdp as enable_xpu_sdp
     from lightx2v_xpu.integration import report as report
 
@@ -28,6 +29,8 @@ _HOMES = {
     "sdp": "attention.api",
     "paged_sdp": "attention.paged",
     "XPUAttnProcessor": "integration",
+    "enable_xpu_acceleration": "integration",
+    "disable_xpu_acceleration": "integration",
     "enable_xpu_sdp": "integration",
     "disable_xpu_sdp": "integration",
     "report": "integration",
@@ -35,16 +38,12 @@ _HOMES = {
     "place": "generation",
 }
 __all__ = list(_HOMES)
-_INSTALLED_INSIDE = ("assets", "csrc")
-"""In a clone these lie beside the package, and only an installation puts them inside it."""
+
+if not Path(__path__[0], "csrc").is_dir():  # a clone, where `assets` and `csrc` lie beside the package
+    __path__.append(str(Path(__path__[0]).parent))
 
 
 def __getattr__(name: str) -> Any:
-    if name in _INSTALLED_INSIDE and not find_spec(f"{__name__}.{name}"):
-        raise ImportError(
-            f"Python took {__name__} from the clone's {__path__[0]}, which is not installed. "
-            "Run `pip install -e .` in the clone, or start Python in another folder."
-        )
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     globals()[name] = value = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
@@ -58,6 +57,14 @@ def __dir__() -> list[str]:
 class _Pipeline:
     """The methods that diffusers' pipeline classes gain."""
 
+    def enable_xpu_acceleration(self, preset: str = "exact", **keywords: Any) -> None:
+        """Speed up this pipeline's whole video. See `lightx2v_xpu.enable_xpu_acceleration`."""
+        __getattr__("enable_xpu_acceleration")(self, preset, **keywords)
+
+    def disable_xpu_acceleration(self) -> None:
+        """Restore this pipeline to stock, bit for bit."""
+        __getattr__("disable_xpu_acceleration")(self)
+
     def enable_xpu_sdp(self, *, tolerance: float = 0.0, backend: str | None = None) -> None:
         """Route this pipeline's attention into lightx2v-xpu. See `lightx2v_xpu.enable_xpu_sdp`."""
         __getattr__("enable_xpu_sdp")(self, tolerance=tolerance, backend=backend)
@@ -69,11 +76,14 @@ class _Pipeline:
 
 def _extend_on_import(module_name: str, class_name: str) -> None:
     def extend(module: ModuleType) -> None:
-        pipeline_class = getattr(module, class_name)
-        pipeline_class.enable_xpu_sdp = _Pipeline.enable_xpu_sdp
-        pipeline_class.disable_xpu_sdp = _Pipeline.disable_xpu_sdp
+        for name, method in vars(_Pipeline).items():
+            if not name.startswith("_"):
+                setattr(getattr(module, class_name), name, method)
 
-    register_post_import_hook(extend, module_name)
+    with suppress(ModuleNotFoundError):  # ComfyUI has no wrapt, and its node needs no diffusers
+        from wrapt import register_post_import_hook
+
+        register_post_import_hook(extend, module_name)
 
 
 _extend_on_import("diffusers.pipelines.pipeline_utils", "DiffusionPipeline")

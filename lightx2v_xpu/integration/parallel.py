@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -16,12 +16,12 @@ from torch import nn
 from lightx2v_xpu import choice
 from lightx2v_xpu.errors import UserError
 from lightx2v_xpu.integration import private
+from lightx2v_xpu.integration.hooks import Hook, attach
 from lightx2v_xpu.integration.inputs import Reader
 from lightx2v_xpu.integration.ring import check_exact
 from lightx2v_xpu.integration.targets import denoisers
 
 log = logging.getLogger(__name__)
-T = TypeVar("T")
 
 COLLECTIVES = {"xpu": "xccl", "cuda": "nccl", "cpu": "gloo"}
 # How long a rank waits for one that is alive but silent. Rank 0 alone decodes, which can take many minutes.
@@ -34,7 +34,7 @@ class World(NamedTuple):
     device: torch.device
     """This rank's own."""
 
-    def share(self, value: T) -> T:
+    def share[T](self, value: T) -> T:
         """Rank 0's `value`. Every rank must call this."""
         box = [value]
         if self.size > 1:
@@ -81,7 +81,7 @@ def split_across_ranks(model_or_pipe: Any, world: World, *, ring: int | None = N
             ulysses_degree, ring_degree = _degrees(model, world.size, ring)
             config = ContextParallelConfig(ulysses_degree=ulysses_degree, ring_degree=ring_degree)
             private.split(model, config, world.device)
-            model.register_forward_pre_hook(_EvenSplit(model, world.size), with_kwargs=True)
+            attach(model, _EvenSplit(model, world.size))
             if world.rank == 0:
                 log.info("%s is split by Ulysses %d x ring %d", type(model).__name__, ulysses_degree, ring_degree)
 
@@ -111,13 +111,13 @@ def _degrees(model: Any, size: int, ring: int | None) -> tuple[int, int]:
     return size // ring, ring
 
 
-class _EvenSplit:
-    """A forward pre-hook that names the cause where diffusers would fail an assertion."""
+class _EvenSplit(Hook):
+    """Names the cause where diffusers would fail an assertion."""
 
     def __init__(self, model: nn.Module, size: int) -> None:
         self._reader, self._size = Reader(model), size
 
-    def __call__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def before(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         grid = self._reader.grid(self._reader.read(args, kwargs))
         if grid is not None and (grid[0] * grid[1] * grid[2]) % self._size:
             raise UserError(

@@ -15,14 +15,14 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from lightx2v_xpu.integration import private
+from lightx2v_xpu.integration import private, running
+from lightx2v_xpu.integration.hooks import Hook, attach
 from lightx2v_xpu.integration.routing import UNFLATTEN
 from lightx2v_xpu.integration.targets import denoisers
 
 NARROWER = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 NARROWER_ARRAYS = {"float64": "float32", "complex128": "complex64"}
 WRITERS = tuple(getattr(Tensor, name) for name in dir(Tensor) if re.fullmatch(r"[a-z].*_|__setitem__", name))
-MARK = "xpu_single_precision"
 
 
 def has_float64(device: torch.device) -> bool:
@@ -40,32 +40,18 @@ def avoid_float64(model_or_pipe: Any, device: torch.device) -> None:
                 if tensor.dtype in NARROWER:
                     tensor.data = _narrow(tensor.data)
     for model in denoisers(model_or_pipe).values():  # which training calls directly
-        if MARK not in vars(model):
-            setattr(model, MARK, device.type)
-            # A partial, unlike a closure, follows the model into a copy.
-            model.forward = functools.wraps(model.forward)(functools.partial(_narrowed, device.type, model.forward))
+        attach(model, _Narrowed(device.type))
     if not is_model:
-        setattr(model_or_pipe, MARK, device.type)
-        _heed_mark(model_or_pipe.__class__)
+        setattr(model_or_pipe, running.CONTEXT, functools.partial(SinglePrecision, device.type))
 
 
-@functools.cache
-def _heed_mark(pipeline_class: Any) -> None:
-    """Python looks `__call__` up on the class. Pipelines without the mark run as before."""
-    call = pipeline_class.__call__
+class _Narrowed(Hook):
+    def __init__(self, device_type: str) -> None:
+        self.device_type = device_type
 
-    @functools.wraps(call)
-    def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if MARK not in vars(self):
-            return call(self, *args, **kwargs)
-        return _narrowed(vars(self)[MARK], call, self, *args, **kwargs)
-
-    pipeline_class.__call__ = __call__
-
-
-def _narrowed(device_type: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    with SinglePrecision(device_type):
-        return call(*args, **kwargs)
+    def around(self, module: nn.Module, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with SinglePrecision(self.device_type):
+            return inner(*args, **kwargs)
 
 
 class SinglePrecision(TorchFunctionMode):

@@ -33,6 +33,13 @@ def inherit_layer_skip(subclass: type, base: type) -> None:
     AttentionProcessorRegistry.register(subclass, metadata)
 
 
+def wrapped_forwards(module: nn.Module) -> list[tuple[dict[str, Any], str]]:
+    """Where the hooks of accelerate and diffusers keep the `forward` that they wrap, each as a dict and its key."""
+    references = getattr(vars(module).get("_diffusers_hook"), "_fn_refs", ())
+    kept = [(vars(reference), key) for reference in references for key in ("forward", "original_forward")]
+    return [(vars(module), "_old_forward"), *kept]
+
+
 def can_split(model: nn.Module) -> bool:
     return getattr(model, "_cp_plan", None) is not None and type(model).__name__ not in BROKEN_PLANS
 

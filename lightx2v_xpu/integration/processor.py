@@ -8,8 +8,8 @@ import torch
 
 from lightx2v_xpu import backends
 from lightx2v_xpu.attention.checks import check_tolerance
+from lightx2v_xpu.attention.layer import Layer
 from lightx2v_xpu.integration import private
-from lightx2v_xpu.integration.layer import Layer
 from lightx2v_xpu.integration.routing import Route
 
 OWN_CODE = "model"

@@ -1,15 +1,14 @@
-"""`report`: what served each layer's attention, and why."""
+"""`report`: what each part did, and what served each layer's attention."""
 
-import re
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType
 from typing import Any
 
 from torch import nn
 
-from lightx2v_xpu.integration.layer import Layer
+from lightx2v_xpu.attention.report import AttentionReport, aligned, describe
+from lightx2v_xpu.integration.acceleration import PARTS, options_of
+from lightx2v_xpu.integration.part import PartReport
 from lightx2v_xpu.integration.processor import layer_of
 from lightx2v_xpu.integration.targets import attention_modules, denoisers
 
@@ -17,79 +16,27 @@ ATTENTION_FUNCTIONS = frozenset(
     {"scaled_dot_product_attention", "dispatch_attention_fn", "flex_attention", "multi_head_attention_forward"}
 )
 OUTSIDE = "computes attention outside any processor, so it stays on PyTorch"
+OFF = PartReport(False, "off")
 NOT_ENABLED = "has its own processor; enable_xpu_sdp replaces it"
 
 
-@dataclass(frozen=True)
-class LayerReport:
-    name: str
-    calls: dict[str, int]
-    """By back end. "model" counts the calls of a processor that does not use SDPA."""
-    reasons: dict[str, int] = field(default_factory=dict)
-    """Why calls went to PyTorch, or ran exact despite a tolerance, and how many."""
-    density: float | None = None
-    """The mean share of blocks computed. This and the next two cover only the calls that had a budget."""
-    precisions: dict[str, int] = field(default_factory=dict)
-    error: float | None = None
-    """The largest estimated relative error."""
-
-
 @dataclass(frozen=True, repr=False)
-class Report:
-    """Every call since `enable_xpu_sdp` last ran. Prints as a table; `dataclasses.asdict` gives plain data."""
-
-    layers: tuple[LayerReport, ...]
-    unpatched: dict[str, str]
-    """Modules whose attention the plugin does not see, with the reason."""
-    tolerance: float = 0.0
-
-    @property
-    def calls(self) -> dict[str, int]:
-        """The number of calls by back end, the busiest first."""
-        return _total(layer.calls for layer in self.layers)
-
-    @property
-    def reasons(self) -> dict[str, int]:
-        return _total(layer.reasons for layer in self.layers)
+class Report(AttentionReport):
+    preset: str | None = None
+    """None unless `enable_xpu_acceleration` is on."""
+    parts: dict[str, PartReport] = field(default_factory=dict)
+    """What each part beside attention did, or why it did nothing."""
 
     def __repr__(self) -> str:
-        if not self.layers:
-            return "lightx2v-xpu is not enabled"
-        mode = f"tolerance {self.tolerance:g}" if self.tolerance else "exact"
-        lines = [f"lightx2v-xpu, {mode}: {_counts(self.calls) or 'no attention calls yet'}", ""]
-        notes = {reason: number for number, reason in enumerate(self.reasons, 1)}
-        lines += _table(self._rows(notes))
-        footer = [f"[{notes[reason]}] {reason} ({count} of the calls)" for reason, count in self.reasons.items()]
-        outside = defaultdict(list)
-        for name, reason in self.unpatched.items():
-            outside[_pattern(name), reason].append(name)
-        footer += [f"{_span(names)} {reason}" for (_, reason), names in outside.items()]
-        return "\n".join([*lines, "", *footer]).rstrip()
-
-    def _rows(self, notes: dict[str, int]) -> list[list[str]]:
-        """Layers that differ only in their index share a row, unless they spent a budget."""
-        groups = defaultdict(list)
-        for layer in self.layers:
-            name = _pattern(layer.name) if layer.density is None else layer.name
-            groups[name, tuple(layer.calls), tuple(layer.reasons)].append(layer)
-        rows = [["layer", "calls", "density", "precision", "error", "notes"]]
-        for layers in groups.values():
-            first = layers[0]
-            rows.append(
-                [
-                    _span([layer.name for layer in layers]),
-                    _counts(_total(layer.calls for layer in layers)) or "none",
-                    "" if first.density is None else f"{first.density:.0%}",
-                    ", ".join(first.precisions),
-                    "" if first.error is None else f"{first.error:.3f}",
-                    " ".join(f"[{number}]" for number in sorted(notes[reason] for reason in first.reasons)),
-                ]
-            )
-        return rows
+        if not self.parts:
+            return super().__repr__()
+        title = f"lightx2v-xpu, preset {self.preset}" if self.preset else "lightx2v-xpu"
+        rows = [["attention", self.summary], *([name, part.summary] for name, part in self.parts.items())]
+        return "\n".join([title, *aligned(rows), "", self.table() if self.layers else ""]).rstrip()
 
 
 def report(model_or_pipe: Any) -> Report:
-    """Which back end served each layer's attention since `enable_xpu_sdp`, and why any went to PyTorch."""
+    """What each part has done since it was enabled, and which back end served each layer's attention, and why."""
     layers, unpatched, tolerance = [], {}, 0.0
     for component, model in denoisers(model_or_pipe).items():
         attention = attention_modules(model)
@@ -99,23 +46,14 @@ def report(model_or_pipe: Any) -> Report:
                 if _computes_attention(type(module)):
                     unpatched[name] = OUTSIDE
             elif (layer := layer_of(module.processor)) and layer.watch:
-                layers.append(_describe(name, layer))
+                layers.append(describe(name, layer))
                 tolerance = max(tolerance, layer.watch.tolerance)
             else:
                 unpatched[name] = NOT_ENABLED
-    return Report(tuple(layers), unpatched, tolerance)
-
-
-def _describe(name: str, layer: Layer) -> LayerReport:
-    counts = list(layer.calls.items())  # a copy, in case another thread is generating
-    calls = _total({backend: count} for (backend, _), count in counts)
-    reasons = _total({reason: count} for (_, reason), count in counts if reason)
-    precisions = _total([dict(layer.precisions)])
-    if not precisions:
-        return LayerReport(name, calls, reasons)
-    return LayerReport(
-        name, calls, reasons, layer.density_sum / sum(precisions.values()), precisions, layer.worst_error
-    )
+    options = options_of(model_or_pipe)
+    described = {name: part.describe(model_or_pipe) for name, part in PARTS.items()}
+    parts = {name: found or OFF for name, found in described.items() if found or options}
+    return Report(tuple(layers), unpatched, tolerance, options and options.preset, parts)
 
 
 def _computes_attention(module_class: type) -> bool:
@@ -128,26 +66,3 @@ def _computes_attention(module_class: type) -> bool:
 def _names_attention(code: CodeType) -> bool:
     nested = (constant for constant in code.co_consts if isinstance(constant, CodeType))
     return not ATTENTION_FUNCTIONS.isdisjoint(code.co_names) or any(map(_names_attention, nested))
-
-
-def _total(counts: Iterable[dict[str, int]]) -> dict[str, int]:
-    return dict(sum(map(Counter, counts), Counter[str]()).most_common())
-
-
-def _counts(calls: dict[str, int]) -> str:
-    return ", ".join(f"{count} on {backend}" for backend, count in calls.items())
-
-
-def _pattern(name: str) -> str:
-    return re.sub(r"\b\d+\b", "*", name)
-
-
-def _span(names: Sequence[str]) -> str:
-    return names[0] if len(names) == 1 else f"{_pattern(names[0])} ({len(names)})"
-
-
-def _table(rows: list[list[str]]) -> list[str]:
-    """Aligned lines, without the columns that hold only a heading."""
-    columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
-    padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
-    return ["  ".join(row).rstrip() for row in zip(*padded, strict=True)]

@@ -12,9 +12,9 @@ from torch.nn.attention.bias import CausalBias
 from torch.overrides import TorchFunctionMode
 
 from lightx2v_xpu.attention.checks import unserved
+from lightx2v_xpu.attention.layer import Layer
 from lightx2v_xpu.attention.op import attend, needs_gradients
 from lightx2v_xpu.integration import private, ring
-from lightx2v_xpu.integration.layer import Layer
 
 SDPA = private.SDPA
 UNFLATTEN = Tensor.unflatten

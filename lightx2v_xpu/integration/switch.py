@@ -8,10 +8,10 @@ from diffusers.models.attention import AttentionMixin, AttentionModuleMixin
 from diffusers.models.attention_processor import Attention
 from torch import nn
 
+from lightx2v_xpu.attention.layer import Layer
 from lightx2v_xpu.integration import private, ring
-from lightx2v_xpu.integration.layer import Layer
+from lightx2v_xpu.integration.hooks import attach, detach_all, find
 from lightx2v_xpu.integration.processor import XPUAttnProcessor, check_options, is_request, layer_of, unwrap, wrap
-from lightx2v_xpu.integration.steps import Steps
 from lightx2v_xpu.integration.targets import attention_modules, denoisers
 from lightx2v_xpu.integration.watch import Watch
 
@@ -28,9 +28,8 @@ def enable_xpu_sdp(model_or_pipe: Any, *, tolerance: float = 0.0, backend: str |
         raise ValueError(f"{type(model_or_pipe).__name__} has no denoiser with attention processors to replace")
     if any((config := private.context_config(model)) and config.ring_degree > 1 for model in models):
         ring.check_exact(tolerance)
-    steps = None if isinstance(model_or_pipe, nn.Module) else Steps(model_or_pipe)
     for model in models:
-        _enable(model, tolerance, backend, steps)
+        _enable(model, tolerance, backend)
 
 
 def disable_xpu_sdp(model_or_pipe: Any) -> None:
@@ -40,15 +39,13 @@ def disable_xpu_sdp(model_or_pipe: Any) -> None:
             if layer := layer_of(module.processor):
                 layer.watch = None
                 module.processor = unwrap(module.processor)
-        for module in model.modules():
-            if watch := vars(module).pop("xpu_watch", None):
-                watch.remove()
+        detach_all(model, Watch)
 
 
-def _enable(model: Any, tolerance: float, backend: str | None, steps: Steps | None) -> None:
+def _enable(model: Any, tolerance: float, backend: str | None) -> None:
     # Layers and hooks are reused, so that new settings recompile nothing.
-    watch = vars(model).get("xpu_watch") or vars(model).setdefault("xpu_watch", Watch(model))
-    watch.tolerance, watch.grid, watch.steps = tolerance, None, steps or watch.steps
+    watch = find(model, Watch) or attach(model, Watch(model))
+    watch.tolerance, watch.grid, watch.early = tolerance, None, False
     for module in attention_modules(model).values():
         layer = layer_of(module.processor)
         if layer is None:

@@ -7,27 +7,22 @@ import torch
 from torch import Tensor, nn
 
 from lightx2v_xpu import choice
+from lightx2v_xpu.attention.layer import exact_steps
 from lightx2v_xpu.attention.layer_state import Grid, LayerState
-from lightx2v_xpu.integration import private
+from lightx2v_xpu.integration import private, running
+from lightx2v_xpu.integration.hooks import Hook
 from lightx2v_xpu.integration.inputs import Inputs, Reader
-from lightx2v_xpu.integration.steps import Steps
 
 
-class Watch:
-    """A forward pre-hook on the model."""
-
+class Watch(Hook):
     def __init__(self, model: nn.Module) -> None:
         self.tolerance = 0.0
-        self.steps = Steps()
+        self.early = False
         self.grid: Grid | None = None
         self.handle: Tensor | None = None  # any one layer's: it leads back here from a compiled graph
         self._reader = Reader(model)
-        self._hook = model.register_forward_pre_hook(self, with_kwargs=True)
 
-    def remove(self) -> None:
-        self._hook.remove()
-
-    def __call__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def before(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if torch.compiler.is_compiling():  # this reads no setting, so that a new one recompiles nothing
             latents, sides, timestep = self._reader.read(args, kwargs)
             if latents is None or latents.requires_grad:
@@ -41,8 +36,10 @@ class Watch:
 
     def observe(self, inputs: Inputs) -> None:
         self.grid = self._reader.grid(inputs)
-        if inputs.timestep is not None:
-            self.steps.advance(inputs.timestep)
+        run, self.early = running.current(), False
+        if run is not None and inputs.timestep is not None:
+            run.advance(inputs.timestep)
+            self.early = run.index < exact_steps(run.steps)
 
 
 @torch.library.custom_op("lightx2v_xpu::observe", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))

@@ -1,7 +1,7 @@
 import pytest
 
 from lightx2v_xpu import backends
-from lightx2v_xpu.integration.layer import Layer
+from lightx2v_xpu.attention.layer import Layer
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 """What a layer tells attention: the tolerance, the grid and where the video starts."""
 
 import copy
-import math
 
 import diffusers
 import pytest
@@ -12,7 +11,8 @@ from hypothesis import strategies as st
 from lightx2v_xpu import enable_xpu_sdp, report
 from lightx2v_xpu.attention.approx import limits
 from lightx2v_xpu.attention.layer_state import Budget
-from lightx2v_xpu.integration import steps
+from lightx2v_xpu.integration import running, watch
+from lightx2v_xpu.integration.hooks import find
 from lightx2v_xpu.integration.targets import attention_modules
 from tests.integration.checks import error
 from tests.integration.families import FAMILIES, GRID, TEXT, TOKENS, build, latents, wan_call, wan_pipeline
@@ -39,7 +39,7 @@ def test_the_video_is_found_and_all_else_is_exact(family, budgets):
     enable_xpu_sdp(tiny.model, tolerance=0.05, backend="cpu")
     tiny.run()
     assert {budget for *_, budget in budgets if budget.tolerance} == SPECIAL.get(family, {VIDEO})
-    video = 0 if tiny.model.xpu_watch.grid is None else TOKENS
+    video = 0 if find(tiny.model, watch.Watch).grid is None else TOKENS
     for queries, keys, budget in budgets:
         assert bool(budget.tolerance) == (queries == keys >= video)
 
@@ -81,7 +81,7 @@ def test_a_joint_sequence_spends_its_budget_on_the_video_alone(family, monkeypat
     exact = attention(video, prompt)
 
     enable_xpu_sdp(tiny.model, backend="cpu", tolerance=0.1)
-    tiny.model.xpu_watch.grid = grid
+    find(tiny.model, watch.Watch).grid = grid
     ours = attention(video, prompt)
     (layer,) = (layer for layer in report(tiny.model).layers if layer.calls)
     assert layer.density < 0.8
@@ -93,7 +93,7 @@ def test_a_joint_sequence_spends_its_budget_on_the_video_alone(family, monkeypat
 @pytest.fixture
 def spent(budgets, monkeypatch):
     """Generates, and tells for each step whether it was given the budget. A quarter of the steps are early."""
-    monkeypatch.setattr(steps, "EXACT_SHARE", 0.25)
+    monkeypatch.setattr("lightx2v_xpu.attention.layer.EXACT_SHARE", 0.25)
 
     def generate(pipe, count, stop=None, **changes):
         history = []
@@ -169,11 +169,11 @@ class Pipeline:
 def test_steps_are_counted_whatever_the_timesteps_look_like(runs, forwards, scale, clean_frames):
     """Models take timesteps up to 1000, up to 1 or rising, and some give conditioning frames a timestep of 0."""
     pipe = Pipeline()
-    counter = steps.Steps(pipe)
+    counter = running.Run(pipe)
     for count in runs:
         pipe.scheduler.set_timesteps(count)
         for step, timestep in enumerate(pipe.scheduler.timesteps):
             for batch in range(1, forwards + 1):
                 counter.advance(torch.tensor([[0.0] * clean_frames + [timestep * scale]] * batch))
                 assert counter.index == step
-                assert counter.early == (step < math.ceil(round(count * steps.EXACT_SHARE, 6)))
+                assert counter.steps == count

@@ -14,10 +14,10 @@ import torch.distributed as dist
 
 from lightx2v_xpu import assets, enable_xpu_sdp, load_pipeline, report
 from lightx2v_xpu.attention import dispatch
+from lightx2v_xpu.attention.layer import Layer
 from lightx2v_xpu.attention.layer_state import Budget
 from lightx2v_xpu.cli import main
 from lightx2v_xpu.errors import UserError
-from lightx2v_xpu.integration.layer import Layer
 from lightx2v_xpu.integration.parallel import World, check_split, ranks, split_across_ranks
 from tests.integration.checks import CountPyTorchAttention, assert_as_accurate, error
 from tests.integration.families import TEXT_DIM, build, latents, wan

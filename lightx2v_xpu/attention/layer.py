@@ -2,20 +2,35 @@
 
 import math
 from collections import Counter
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from lightx2v_xpu.attention.layer_state import Budget, LayerState, Outcome
-from lightx2v_xpu.integration.watch import Watch
+from lightx2v_xpu.attention.layer_state import Budget, Grid, LayerState, Outcome
 
 EXACT = Budget()
+# Early steps settle a video's layout, and an error there changes all that follows. This share of the steps,
+# rounded up, runs exact. docs/demo-model.md has the PSNR at other shares.
+EXACT_SHARE = 0.2
+
+
+def exact_steps(steps: int) -> int:
+    return math.ceil(round(EXACT_SHARE * steps, 6))
+
+
+class Forward(Protocol):
+    """What a model's layers share: the tolerance, and the grid and step of the forward under way."""
+
+    tolerance: float
+    grid: Grid | None
+    early: bool
 
 
 class Layer(LayerState):
-    def __init__(self, watch: Watch) -> None:
+    def __init__(self, watch: Forward) -> None:
         super().__init__()
-        self.watch: Watch | None = watch  # None once the layer is disabled
+        self.watch: Forward | None = watch  # None once the layer is disabled
         self.restart(None)
 
     def restart(self, backend: str | None) -> None:
@@ -45,7 +60,7 @@ class Layer(LayerState):
         tokens = None if watch.grid is None else math.prod(watch.grid)
         if tokens is not None and queries < tokens:
             return EXACT, "attention over less than the whole video runs exact"
-        if watch.steps.early:
+        if watch.early:
             return EXACT, "early steps run exact"
         if length == tokens:
             return Budget(watch.tolerance, watch.grid, start), None
