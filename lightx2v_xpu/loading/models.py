@@ -12,6 +12,7 @@ from lightx2v_xpu import families
 from lightx2v_xpu.errors import UserError
 from lightx2v_xpu.loading import sources
 from lightx2v_xpu.loading.defaults_file import read_defaults
+from lightx2v_xpu.loading.folders import load_component
 from lightx2v_xpu.loading.int8 import int8_config, quantise
 from lightx2v_xpu.placement import devices
 from lightx2v_xpu.placement.dtypes import dtype_for
@@ -67,6 +68,7 @@ def warn_if_too_large(sketch: Any, dtype: torch.dtype) -> None:
 
 def load(model: str, sketch: Any, dtype: torch.dtype, files: list[str | Path], int8: bool) -> Any:
     from diffusers import PipelineQuantizationConfig
+    from diffusers.pipelines.pipeline_loading_utils import simple_get_class_obj
 
     denoisers = families.denoisers(sketch)
     if files and len(files) != len(denoisers):
@@ -81,9 +83,14 @@ def load(model: str, sketch: Any, dtype: torch.dtype, files: list[str | Path], i
     if int8 and not files:  # Quantised as they are read, so the 16-bit weights are never all in memory.
         options["quantization_config"] = PipelineQuantizationConfig(quant_mapping=schemes)
     with sources.loading(model):
-        dtypes = {"default": dtype, "vae": dtype_for(sketch.vae, dtype)}
-        pipe = type(sketch).from_pretrained(model, dtype=dtypes, **options)
-    pipe.register_to_config(**{families.DEFAULTS_KEY: families.own_defaults(sketch)})
+        folder = Path(model if Path(model).is_dir() else type(sketch).download(model, **options))
+        for name, entry in json.loads((folder / "model_index.json").read_bytes()).items():
+            if name in sketch.components and name not in options and entry[1] and not (int8 and name in denoisers):
+                model_class = simple_get_class_obj(*entry)
+                if issubclass(model_class, torch.nn.Module):
+                    options[name] = load_component(folder / name, model_class, dtype_for(getattr(sketch, name), dtype))
+        pipe = type(sketch).from_pretrained(folder, dtype=dtype, **options)
+    pipe.register_to_config(_name_or_path=model, **{families.DEFAULTS_KEY: families.own_defaults(sketch)})
     return pipe
 
 

@@ -1,0 +1,38 @@
+import shutil
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+from lightx2v_xpu.errors import UserError
+from lightx2v_xpu.generation import load_pipeline
+from tests import tiny
+
+
+def without(file, part):
+    kept = {name: tensor.clone() for name, tensor in load_file(file).items() if part not in name}
+    file.unlink()
+    save_file(kept, file, {"format": "pt"})
+
+
+@pytest.mark.parametrize(
+    ("component", "part"),
+    [("text_encoder", "block.0."), ("image_encoder", "layers.1."), ("vae", "conv_out"), ("transformer", "blocks.2.")],
+)
+def test_incomplete_weights_are_refused_in_one_line(tmp_path, component, part):
+    folder = shutil.copytree(tiny.folder("wan_image"), tmp_path / "model")
+    without(file := next((folder / component).glob("*.safetensors")), part)
+    with pytest.raises(UserError, match=f"incomplete: it lacks .*{part}") as refusal:
+        load_pipeline(folder, "cpu")
+    assert str(file) in str(refusal.value)
+    assert "\n" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("component", ["text_encoder", "transformer"])
+def test_a_shard_that_lacks_what_the_index_promises(tmp_path, component):
+    folder = shutil.copytree(tiny.folder(), tmp_path / "model")
+    shutil.rmtree(folder / component)
+    getattr(tiny.build("wan"), component).save_pretrained(folder / component, max_shard_size="4KB")
+    for file in list((folder / component).glob("*.safetensors")):
+        without(file, "norm")
+    with pytest.raises(UserError, match=f"{component}.* incomplete: it lacks .*norm"):
+        load_pipeline(folder, "cpu")
