@@ -1,9 +1,11 @@
 """What pyproject.toml cannot declare: the data folders and the optional CPU kernel."""
 
+import sys
 import sysconfig
 from pathlib import Path
 
 from setuptools import Extension, find_packages, setup
+from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
 # Folders beside the package that install inside it.
@@ -16,7 +18,6 @@ CPU_KERNEL = Extension(
     depends=sorted(path.as_posix() for path in Path("csrc/cpu").glob("*.h")),
     language="c++",
     optional=True,
-    py_limited_api=True,
 )
 
 
@@ -36,17 +37,25 @@ class BuildKernel(build_ext):
             ext.extra_link_args = ["-fopenmp"]
         super().build_extension(ext)
 
+    def get_ext_filename(self, fullname: str) -> str:
+        """With no tag of this Python's, so that backends/cpu.py finds it under any other."""
+        return str(Path(*fullname.split("."))) + (".pyd" if sys.platform == "win32" else ".so")
+
     def get_export_symbols(self, ext: Extension) -> list[str]:
         """Not a Python module, so there is no PyInit function to export."""
         return []
 
 
+class AnyPythonWheel(bdist_wheel):
+    def get_tag(self) -> tuple[str, str, str]:
+        return "py3", "none", super().get_tag()[2]
+
+
 setup(
     packages=[*find_packages(include=["lightx2v_xpu*"]), *DATA],
     package_dir={"lightx2v_xpu": "lightx2v_xpu", **DATA},
-    package_data={"lightx2v_xpu.ui": ["*.css", "*.html"]} | {package: ["**/*"] for package in DATA},
-    exclude_package_data={package: ["*.pyc"] for package in DATA},
+    package_data={package: ["**/*"] for package in ("lightx2v_xpu", *DATA)},
+    exclude_package_data={"": ["*.pyc", "*.so", "*.pyd"]},
     ext_modules=[CPU_KERNEL] if sysconfig.get_platform().endswith(("x86_64", "amd64")) else [],
-    cmdclass={"build_ext": BuildKernel},
-    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+    cmdclass={"build_ext": BuildKernel, "bdist_wheel": AnyPythonWheel},
 )

@@ -3,10 +3,12 @@
 import os
 from pathlib import Path
 
-import platformdirs
-
 FOLDER_VARIABLE = "LIGHTX2V_XPU_CACHE"
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get(FOLDER_VARIABLE) or platformdirs.user_cache_path("lightx2v-xpu", appauthor=False))
+    if named := os.environ.get(FOLDER_VARIABLE):
+        return Path(named)
+    import platformdirs  # ComfyUI lacks it, and so the node names a folder.
+
+    return platformdirs.user_cache_path("lightx2v-xpu", appauthor=False)

@@ -7,13 +7,10 @@ import sysconfig
 from pathlib import Path
 
 
-def test_a_clone_that_is_not_installed_says_how_to_install_it():
+def test_a_clone_that_is_not_installed_finds_its_model_and_kernels():
     # Without `site`, Python finds the libraries but not an editable installation.
-    run = subprocess.run(
-        [sys.executable, "-S", "-m", "lightx2v_xpu", "--help"],
-        cwd=Path(__file__).parents[1],
-        env=os.environ | {"PYTHONPATH": sysconfig.get_path("platlib")},
-        capture_output=True,
-        text=True,
-    )
-    assert "pip install -e ." in run.stderr.splitlines()[-1]
+    program = "from lightx2v_xpu import assets, csrc; print(assets.MODEL, *csrc.__path__, sep='\\n')"
+    root = Path(__file__).parents[1]
+    environment = os.environ | {"PYTHONPATH": sysconfig.get_path("platlib")}
+    found = subprocess.check_output([sys.executable, "-S", "-c", program], cwd=root, env=environment, text=True)
+    assert [Path(line) for line in found.splitlines()] == [root / "assets/shapes", root / "csrc"]

@@ -8,6 +8,9 @@ import zipfile
 from pathlib import Path
 
 import pytest
+import torch
+
+from lightx2v_xpu.backends import cpu
 
 ROOT = Path(__file__).parents[1]
 HOMES = {"lightx2v_xpu": "lightx2v_xpu", "assets": "lightx2v_xpu/assets", "csrc": "lightx2v_xpu/csrc"}
@@ -21,13 +24,18 @@ assert torch.equal(lightx2v_xpu.sdp(q, q, q), q)
 lightx2v_xpu.sdp(q, q, q, backend="cpu")
 """
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="hides the compiler through CC and CXX")
-
 
 def files(folder):
     return {path.relative_to(folder) for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.skipif(not any(cpu.LIBRARY.parent.glob("_cpu_kernel*")), reason="the CPU kernel was not built")
+def test_a_kernel_that_was_built_loads():
+    reason = cpu.CpuBackend().missing(torch.device("cpu"))
+    assert reason is None or "this processor" in reason
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="hides the compiler through CC and CXX")
 def test_without_a_compiler_all_else_installs_and_the_kernel_says_why(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     for folder in HOMES:
@@ -40,6 +48,7 @@ def test_without_a_compiler_all_else_installs_and_the_kernel_says_why(tmp_path):
     subprocess.run(build, env=os.environ | {"CC": "false", "CXX": "false"}, check=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(site)
+        assert "-py3-none-" in wheel.filename
     assert {path for path in files(site) if path.parts[0] == "lightx2v_xpu"} == expected
 
     run = subprocess.run([sys.executable, "-c", WITHOUT_THE_KERNEL], cwd=site, capture_output=True, text=True)

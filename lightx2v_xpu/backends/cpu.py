@@ -22,12 +22,8 @@ _CALL = struct.Struct("P5q" * 6 + "6P9qd")
 
 _INT8_ISAS = ("avx512bf16", "amx")
 
-# Its suffix depends on the Python that built it, and any will do, since it is no Python module.
-LIBRARY = max(
-    (path for suffix in ("so", "pyd") for path in Path(__file__).parent.glob(f"_cpu_kernel*.{suffix}")),
-    key=lambda path: path.stat().st_mtime,
-    default=Path(__file__).with_name("_cpu_kernel.so"),
-)
+# setup.py gives it this name, whichever Python builds it.
+LIBRARY = Path(__file__).with_name("_cpu_kernel.pyd" if sys.platform == "win32" else "_cpu_kernel.so")
 
 
 @cache
@@ -72,8 +68,9 @@ class CpuBackend(Backend):
             return f"the CPU kernel is for x86-64 processors, and this one is {platform.machine()}"
         if not LIBRARY.exists():
             return (
-                "the CPU kernel was not built: install a C++ compiler with OpenMP (GCC 11, Clang 12 or Visual Studio "
-                "2022, or later), then reinstall lightx2v-xpu from source; `pip install -v` shows the compiler's output"
+                "the CPU kernel was not built, and only runs without a GPU need it: install a wheel that has it, or "
+                "install a C++ compiler with OpenMP (GCC 11, Clang 12 or Visual Studio 2022, or later) and reinstall "
+                "lightx2v-xpu from source; `pip install -v` shows the compiler's output"
             )
         try:
             self._library = _load(LIBRARY)
