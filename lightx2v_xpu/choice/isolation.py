@@ -15,11 +15,23 @@ import psutil
 import torch
 
 from lightx2v_xpu.choice.operation import LONGEST_MESSAGE, Kernel, Operation, Verdict
+from lightx2v_xpu.errors import is_out_of_memory
 
-# For importing torch and opening the device; then for building a launcher, compiling and running, on a slow laptop.
+# For importing torch and opening the device; then for compiling and running, on a slow laptop.
 START_LIMIT = 120.0
 TIME_LIMIT = 180.0
 GRACE = 5.0
+# How a process ends by its own fault. Any other end is another's doing: the user's, or a system short of memory.
+CRASH_SIGNALS = {-signal.Signals[name] for name in ("SIGSEGV", "SIGILL", "SIGFPE", "SIGABRT")} | {-7}  # SIGBUS
+WINDOWS_CRASHES = {
+    3: "aborted",
+    0xC0000005: "access violation",
+    0xC000001D: "illegal instruction",
+    0xC0000094: "division by zero",
+    0xC00000FD: "stack overflow",
+    0xC0000374: "heap corruption",
+    0xC0000409: "fatal error",
+}
 
 
 def needed(device: torch.device) -> bool:
@@ -39,10 +51,12 @@ def check_in_child[K: Kernel, V](operation: Operation[K, V], kernel: K, variant:
 
 
 def _start(folder: Path) -> subprocess.Popen[bytes]:
-    command = [sys.executable, "-P", "-c", f"from {__name__} import _child; _child()", str(folder)]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    # As arguments: the embedded Python of ComfyUI for Windows ignores PYTHONPATH, and has no path to this package.
+    paths = dict.fromkeys((*map(os.path.abspath, sys.path), str(Path(__file__).parents[2])))
+    program = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import _child; _child()"
     with (folder / "log").open("wb") as log:
-        return subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        command = [sys.executable, "-P", "-c", program, str(folder), *paths]
+        return subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
 
 
 def _wait(child: subprocess.Popen[bytes], folder: Path) -> int | None:
@@ -75,12 +89,16 @@ def _verdict(folder: Path, status: int | None) -> Verdict:
     detail = f"{ending}: {last_words}" if last_words else ending
     if not (folder / "started").exists():
         return Verdict(f"its check could not start ({detail})", lasting=False)
-    # The kill and termination signals come from outside, such as from a system that is short of memory.
-    return Verdict(f"it {'hung' if status is None else 'crashed'} ({detail})", lasting=status not in (-9, -15))
+    # A driver resets a GPU that hangs within seconds, which raises. So a time-out is more likely a slow compiler.
+    crashed = status in CRASH_SIGNALS or status in WINDOWS_CRASHES
+    what = "crashed" if crashed else "hung" if status is None else "was stopped"
+    return Verdict(f"it {what} ({detail})", lasting=crashed and not is_out_of_memory(RuntimeError(last_words)))
 
 
 def _describe(status: int) -> str:
-    return (signal.strsignal(-status) or f"signal {-status}") if status < 0 else f"exit status {status}"
+    if status < 0:
+        return signal.strsignal(-status) or f"signal {-status}"
+    return WINDOWS_CRASHES.get(status, f"exit status {status}")
 
 
 def _child() -> None:

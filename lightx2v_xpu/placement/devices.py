@@ -2,32 +2,39 @@
 
 import contextlib
 import gc
+import logging
+import math
 import re
-import sys
-from pathlib import Path
+from functools import cache
 
 import psutil
 import torch
 
 from lightx2v_xpu.errors import UserError
+from lightx2v_xpu.placement import pci
+
+log = logging.getLogger(__name__)
 
 GB = 2**30
-DRIVER_RESERVE = GB // 2
-"""Held by the display and the runtime, when the driver will not say how much is free."""
+RUNTIME_RESERVE = GB // 4
+"""For what the driver allocates behind torch's back, such as kernels."""
+DESKTOP_RESERVE = GB
+"""The same, and what the desktop holds, when the driver will not say how much is free."""
+FIRST_ARC = 0x30DC00800
+"""SYCL's `intel_gpu_acm_g10`. torch lists older GPUs too, but does not support them (c10/xpu/XPUFunctions.cpp)."""
 
-PCI_DEVICES = Path("/sys/bus/pci/devices")
-# The high byte of an Intel PCI device ID names the family (Linux, include/drm/intel/pciids.h).
-# Older integrated graphics are left out: torch has no build for them.
-DISCRETE_FAMILIES = {0x0B: "Data Center GPU Max", 0x56: "Arc A-series", 0xE2: "Arc B-series"}
-INTEGRATED_FAMILIES = {0x7D: "Meteor Lake or Arrow Lake", 0x64: "Lunar Lake", 0xB0: "Panther Lake"}
+_caps: dict[torch.device, tuple[float, float]] = {}
+"""The allocator's share of each device as the program had set it, and as we then did."""
 
 
 def pick_device(name: str | torch.device | None = None) -> torch.device:
     """The named device, or else the best one: xpu (discrete first), then cuda, then cpu."""
     if name is None:
-        name = "xpu" if torch.xpu.is_available() else "cuda" if torch.cuda.is_available() else None
+        name = next((kind for kind in ("xpu", "cuda") if _supported(kind)), None)
     if name is None and (problem := unusable_intel_gpu()):
         raise UserError(f"{problem} To run on the CPU anyway, pass --device cpu.")
+    if name is None and (problem := unsupported_intel_gpu()):
+        log.warning("%s Running on the CPU.", problem)
     if not re.fullmatch(r"cpu|(xpu|cuda)(:(0|[1-9]\d?))?", str(name or "cpu")):
         raise UserError(f"Unknown device {str(name)!r}. Use xpu, xpu:N, cuda, cuda:N or cpu.")
     device = torch.device(name or "cpu")
@@ -40,43 +47,50 @@ def pick_device(name: str | torch.device | None = None) -> torch.device:
         raise UserError(advice or f"There is no {device}: torch {torch.__version__} sees {count} such device(s).")
     if device.index is not None:
         return device
-    present = [torch.device(device.type, index) for index in range(count)]
+    if not (present := _supported(device.type)):
+        raise UserError(f"{unsupported_intel_gpu()} Pass --device cpu, or --device xpu:0 to try it all the same.")
     return max(present, key=lambda each: (not is_integrated(each), total_memory(each)))
+
+
+def present_devices() -> list[torch.device]:
+    return [*_supported("xpu"), *_supported("cuda"), torch.device("cpu")]
+
+
+def _supported(kind: str) -> list[torch.device]:
+    listed = (torch.device(kind, index) for index in range(torch.get_device_module(kind).device_count()))
+    return [each for each in listed if kind != "xpu" or torch.xpu.get_device_properties(each).architecture >= FIRST_ARC]
+
+
+def unsupported_intel_gpu() -> str | None:
+    if not torch.xpu.device_count() or _supported("xpu"):
+        return None
+    name = torch.xpu.get_device_properties(torch.device("xpu", 0)).name
+    return f"torch does not support {name}: it needs an Arc card, or the graphics of a Core Ultra."
 
 
 def unusable_intel_gpu() -> str | None:
     """What to do about an Intel GPU that this torch cannot use, or None if there is no such GPU."""
-    families = DISCRETE_FAMILIES | INTEGRATED_FAMILIES
-    found = [families[number >> 8] for number in intel_display_ids() if number >> 8 in families]
+    found = pci.supported_gpu()
     if not found or torch.xpu.is_available():
         return None
     if torch.version.xpu is None:
         return (
-            f"An Intel GPU ({found[0]}) is present, but torch {torch.__version__} was built without support for it. "
+            f"An Intel GPU ({found}) is present, but torch {torch.__version__} was built without support for it. "
             "Fix: `pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/xpu`."
         )
     return (
-        f"An Intel GPU ({found[0]}) is present, but torch cannot open it. Fix: install Intel's current graphics driver "
+        f"An Intel GPU ({found}) is present, but torch cannot open it. Fix: install Intel's current graphics driver "
         "(on Linux its Level Zero and OpenCL packages too, and join the group `render`)."
     )
 
 
-def intel_display_ids() -> list[int]:
-    """The PCI device IDs of Intel's display adapters, as the operating system lists them."""
-    ids = []
-    if sys.platform == "win32":
-        import winreg
-
-        adapters = r"SYSTEM\CurrentControlSet\Control\Class\{4d36e968-e325-11ce-bfc1-08002be10318}"
-        for index in range(16):
-            with (
-                contextlib.suppress(OSError),
-                winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, rf"{adapters}\{index:04}") as key,
-            ):
-                ids += re.findall(r"ven_8086&dev_(\w{4})", winreg.QueryValueEx(key, "MatchingDeviceId")[0].lower())
-    for alias in PCI_DEVICES.glob("*/modalias"):
-        ids += re.findall(r"pci:v00008086d0000(\w{4})\w*bc03", alias.read_text())
-    return [int(number, 16) for number in ids]
+def _family(device: torch.device) -> pci.Family | None:
+    if device.type != "xpu":
+        return None
+    properties = torch.xpu.get_device_properties(device)
+    # torch 2.8 gives no ID, but a GPU that the driver has no name for has it there: "Intel(R) Graphics [0xe211]".
+    named = re.search(r"\[(0x\w{4})]", properties.name)
+    return pci.family(getattr(properties, "device_id", int(named[1], 16) if named else 0))
 
 
 def is_integrated(device: torch.device) -> bool:
@@ -86,8 +100,18 @@ def is_integrated(device: torch.device) -> bool:
     properties = torch.xpu.get_device_properties(device)
     if hasattr(properties, "is_integrated_gpu"):
         return bool(properties.is_integrated_gpu)
-    # Older torch does not say. Cards carry a model number ("Arc(TM) A770"), and so does Panther Lake ("B390").
-    return not re.search(r"\b(A[3-7]\d\d|B[5-9]\d\d|Pro [AB]\d\d|Data Center)", properties.name)
+    if family := _family(device):
+        return family.integrated
+    # Cards carry a model number ("A770", "Pro B60"), and so does Panther Lake ("B390", "Pro B390").
+    return not re.search(r"\b(A[3-7]\d\d|B[5-9]\d\d|Pro [AB]\d\d(?!\d)|Data Center)", properties.name)
+
+
+def largest_allocation(device: torch.device) -> int | None:
+    """The most bytes in one tensor, if the driver sets a limit below the memory's size."""
+    if family := _family(device):
+        return family.largest_allocation
+    eight_lanes = device.type == "xpu" and min(torch.xpu.get_device_properties(device).sub_group_sizes) == 8
+    return pci.LIMIT_OF_32_BITS if eight_lanes else None
 
 
 def device_name(device: torch.device) -> str:
@@ -103,22 +127,68 @@ def host_memory() -> int:
     return int(psutil.virtual_memory().available)
 
 
-def device_memory(device: torch.device) -> int:
-    """Bytes that torch's allocator may hold on a GPU, counting those that it holds now."""
+def uses_host_memory(device: torch.device) -> bool:
+    """Whether each byte on `device` takes one from the host."""
+    return device.type == "cpu" or is_integrated(device) or (device.type == "xpu" and _mirrored(device))
+
+
+@cache
+def _mirrored(device: torch.device) -> bool:
+    """With some drivers a card's memory has a hidden copy on the host (torch-xpu-ops 5428). Only a trial tells."""
+
+    def cost(size: int) -> float:
+        release_cache(device)
+        before = host_memory()
+        torch.zeros(size, dtype=torch.uint8, device=device)  # The allocator keeps it.
+        torch.xpu.synchronize(device)
+        return (before - host_memory()) / size
+
+    # The first trial also pays for starting the device, and either may be spoiled by another program.
+    size = min(GB // 4, _free_and_held(device) // 2)
+    return size > 0 and cost(size) > 0.5 and cost(size) > 0.5
+
+
+def device_memory(device: torch.device, on_host: int = 0) -> int:
+    """Bytes that torch's allocator may hold, counting those that it holds now.
+
+    `on_host` is what the host would get back if the weights moved to the device.
+    """
+    if device.type == "cpu":
+        return host_memory() + on_host
+    limits = [_free_and_held(device), int(total_memory(device) * _programs_share(device))]
+    if uses_host_memory(device):  # An integrated GPU claims up to 94% of the RAM, whatever else is in it.
+        held = torch.get_device_module(device).memory_reserved(device)
+        limits.append(host_memory() + held + on_host - DESKTOP_RESERVE)
+    return max(min(limits), 0)
+
+
+def _free_and_held(device: torch.device) -> int:
     module, total = torch.get_device_module(device), total_memory(device)
-    limits = [total - DRIVER_RESERVE]
-    with contextlib.suppress(RuntimeError):  # Integrated GPUs do not report it.
-        limits.append(module.mem_get_info(device)[0] + module.memory_reserved(device))
-    if hasattr(module, "get_per_process_memory_fraction"):
-        limits.append(int(total * module.get_per_process_memory_fraction(device)))
-    return min(limits)
+    # Integrated GPUs do not say what is free, and some drivers say that everything is (pytorch 161381).
+    with contextlib.suppress(RuntimeError):
+        if (room := module.mem_get_info(device)[0] + module.memory_reserved(device)) < total:
+            return int(room - RUNTIME_RESERVE)
+    return total - DESKTOP_RESERVE
+
+
+def _programs_share(device: torch.device) -> float:
+    """The share that the allocator may take, apart from our own cap."""
+    module = torch.get_device_module(device)
+    now = getattr(module, "get_per_process_memory_fraction", lambda _: 1.0)(device)
+    programs, ours = _caps.get(device, (now, now))
+    return float(programs if math.isclose(now, ours, abs_tol=1e-6) else now)
 
 
 def cap_memory(device: torch.device, limit: int) -> None:
-    """Have the allocator refuse to go past `limit` bytes, where this torch can."""
+    """Have the allocator refuse to go past `limit` bytes, where this torch can.
+
+    That refusal is recoverable. An Intel driver's is not: it can lose the device (torch-xpu-ops 3155).
+    """
     module = torch.get_device_module(device)
     if hasattr(module, "set_per_process_memory_fraction"):
-        module.set_per_process_memory_fraction(min(limit / total_memory(device), 1.0), device)
+        share = min(max(limit, 1) / total_memory(device), 1.0)
+        _caps[device] = _programs_share(device), share
+        module.set_per_process_memory_fraction(share, device)
 
 
 def release_cache(device: torch.device) -> None:

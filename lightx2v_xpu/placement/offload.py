@@ -13,8 +13,9 @@ from torch import nn
 from lightx2v_xpu import families
 from lightx2v_xpu.cache import FOLDER_VARIABLE, cache_folder
 from lightx2v_xpu.errors import UserError
+from lightx2v_xpu.integration.hooks import Hook, attach, detach
 from lightx2v_xpu.placement.devices import release_cache
-from lightx2v_xpu.placement.planning import Plan
+from lightx2v_xpu.placement.planning import Plan, is_mapped
 
 # diffusers has no call that takes group offloading off again.
 GROUP_HOOKS = ("lazy_prefetch_group_offloading", "layer_execution_tracker", "group_offloading")
@@ -40,6 +41,16 @@ class TakeTurns(hooks.ModelHook):
         return send_to_device(args, self.execution_device), send_to_device(kwargs, self.execution_device)
 
 
+class OnDevice(Hook):
+    """Make the placed device the thread's current one: diffusers orders its copies with that one's stream."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        torch.get_device_module(self.device).set_device(self.device)
+
+
 def apply(pipe: Any, plan: Plan, device: torch.device) -> None:
     parts = families.modules(pipe)
     encoders = {} if plan.name == "resident" else families.encoders(pipe)
@@ -60,7 +71,9 @@ def apply(pipe: Any, plan: Plan, device: torch.device) -> None:
         grouping = {"offload_type": "leaf_level"} if "text" in name else {"num_blocks_per_group": 1}
         apply_group_offloading(encoder, device, low_cpu_mem_usage=True, **grouping)
     for denoiser in streamed.values():
-        prefetch = device.type != "cpu"
+        if prefetch := device.type != "cpu":
+            attach(denoiser, OnDevice(device))
+            torch.get_device_module(device).set_device(device)  # for the stream that is made next
         apply_group_offloading(
             denoiser, device, num_blocks_per_group=1, use_stream=prefetch, low_cpu_mem_usage=not plan.pinned
         )
@@ -77,15 +90,18 @@ def remove_hooks(pipe: Any, device: torch.device) -> None:
         pipe.remove_all_hooks()
     for part in families.modules(pipe).values():
         hooks.remove_hook_from_module(part, recurse=True)
+        detach(part, OnDevice)
         for name in GROUP_HOOKS:
             HookRegistry.check_if_exists_or_initialize(part).remove_hook(name)
 
 
 def spill(module: nn.Module) -> None:
     """Move weights into a mapped file with no name: the system may drop them, and nothing is left behind."""
-    if getattr(module, "_spilled", False):
+    weights = [
+        each for each in module.parameters() if type(each) is nn.Parameter and each.numel() and not is_mapped(each)
+    ]
+    if not weights:
         return
-    weights = [each for each in module.parameters() if type(each) is nn.Parameter and each.numel()]
     folder, offsets = cache_folder(), []  # The temporary folder is often memory itself.
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -102,4 +118,3 @@ def spill(module: nn.Module) -> None:
         ) from None
     for weight, offset in zip(weights, offsets, strict=True):
         weight.data = torch.frombuffer(mapped, dtype=weight.dtype, count=weight.numel(), offset=offset).view_as(weight)
-    module._spilled = True  # type: ignore[assignment]

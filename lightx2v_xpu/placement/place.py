@@ -10,7 +10,7 @@ from lightx2v_xpu import families
 from lightx2v_xpu.errors import UserError, is_out_of_memory
 from lightx2v_xpu.placement import cpu_layers, devices, dtypes, ipex, planning
 from lightx2v_xpu.placement.devices import GB
-from lightx2v_xpu.placement.planning import PLANS, Memory, Needs, Plan
+from lightx2v_xpu.placement.planning import PLANS, Memory, Plan
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +29,8 @@ class Placement:
     size: Size | None = None
     failed: dict[Size, str] = field(default_factory=dict)
     """The last plan that ran out of memory at each size."""
+    refused: int | None = None
+    """The size of a tensor that a step is expected to need, if the driver allows none so large."""
     summary: str = ""
 
     def fit(self, pipe: Any, size: Size) -> None:
@@ -36,7 +38,10 @@ class Placement:
         if size == self.size:
             return
         needs = planning.estimate(pipe, *size)
-        memory = self._memory(pipe, needs)
+        memory = self._memory(pipe)
+        if self.device.type != "cpu":
+            devices.cap_memory(self.device, memory.device)
+        self.refused = needs.step_tensor if memory.refuses(needs.step_tensor) else None
         while not self._enter(pipe, planning.choose(needs, memory, self._untried(size), self.tiled), size):
             pass
         assert self.plan is not None
@@ -45,6 +50,11 @@ class Placement:
     def step_down(self, size: Size) -> None:
         """Rule out the present plan, which ran out of memory at `size`. The next `fit` takes a leaner one."""
         assert self.plan is not None
+        if self.refused:  # No plan changes that.
+            raise UserError(
+                f"{size[0]} frames of {size[2]}x{size[1]} need a tensor of {self.refused / GB:.1f} GB, and "
+                f"{devices.device_name(self.device)} allows 4 GB in one. Ask for fewer frames or a smaller size."
+            )
         self.failed[size], self.size = self.plan.name, None
         log.warning("Out of memory with plan %s; next: %s.", self.plan.name, self._untried(size)[0])
 
@@ -59,14 +69,13 @@ class Placement:
             )
         return left
 
-    def _memory(self, pipe: Any, needs: Needs) -> Memory:
-        shared = self.device.type == "cpu" or devices.is_integrated(self.device)
-        on_host = sum(planning.size(part, "cpu") for part in families.modules(pipe).values())
-        host = devices.host_memory() + (needs.weights if shared else on_host)
-        limits = [self.limit, host if shared else None]
-        if self.device.type != "cpu":
-            limits.append(devices.device_memory(self.device))
-        return Memory(min(limit for limit in limits if limit is not None), host, shared)
+    def _memory(self, pipe: Any) -> Memory:
+        in_ram = sum(map(planning.size_in_ram, families.modules(pipe).values()))
+        room, shared = devices.device_memory(self.device, in_ram), devices.uses_host_memory(self.device)
+        host = devices.host_memory() + in_ram
+        if shared and self.device.type != "cpu":
+            host += torch.get_device_module(self.device).memory_reserved(self.device)
+        return Memory(min(room, self.limit or room), host, shared, devices.largest_allocation(self.device))
 
     def _enter(self, pipe: Any, plan: Plan, size: Size) -> bool:
         """Carry `plan` out. False if its weights alone did not fit."""
@@ -83,9 +92,13 @@ class Placement:
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
-            self.step_down(size)
-            return False
-        return True
+        else:
+            return True
+        if plan.pinned:  # A system may pin much less than it has.
+            self.plan = None
+            return self._enter(pipe, plan._replace(pinned=False), size)
+        self.step_down(size)
+        return False
 
 
 def placement_of(pipe: Any) -> Placement | None:
@@ -131,8 +144,6 @@ def place(
     if not (hasattr(pipe, "components") and families.denoisers(pipe) and "vae" in families.modules(pipe)):
         raise UserError(f"{type(pipe).__name__} cannot be placed: that takes a pipeline with a transformer and a VAE.")
     limit = None if max_memory is None else int(max_memory * GB)
-    if limit and device.type != "cpu":
-        devices.cap_memory(device, limit)
 
     present = families.first_denoiser(pipe).dtype
     dtypes.cast(pipe, dtype or (present if present.itemsize == 2 else dtypes.DEFAULT_DTYPE))

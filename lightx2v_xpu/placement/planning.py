@@ -45,6 +45,9 @@ class Needs(NamedTuple):
     step: int
     decode: int
     tiled_decode: int
+    step_tensor: int = 0
+    """The largest single tensor of a step, and then of a whole decode."""
+    decode_tensor: int = 0
 
     @property
     def weights(self) -> int:
@@ -73,6 +76,10 @@ class Memory(NamedTuple):
     host: int
     shared: bool = False
     """The two are the same memory, as on an integrated GPU."""
+    largest_allocation: int | None = None
+
+    def refuses(self, tensor: int) -> bool:
+        return self.largest_allocation is not None and tensor > self.largest_allocation
 
 
 class Plan(NamedTuple):
@@ -99,7 +106,8 @@ def choose(needs: Needs, memory: Memory, allowed: list[str], tiled: bool | None 
     )
     name = next(fitting, allowed[-1])
     if tiled is None:
-        tiled = needs.tiled_decode < needs.decode and needs.decoding(name, tiled=False) > room
+        too_large = needs.decoding(name, tiled=False) > room or memory.refuses(needs.decode_tensor)
+        tiled = needs.tiled_decode < needs.decode and too_large
     spare = memory.host - HOST_RESERVE - needs.offloaded(name) - (needs.peak(name, tiled) if memory.shared else 0)
     pinned = name == "block-offload" and not memory.shared and spare > needs.denoisers * PINNED_OVERHEAD
     return Plan(name, tiled, pinned, spilled=name != "resident" and spare < 0)
@@ -134,13 +142,28 @@ def estimate(pipe: Any, frames: int, height: int, width: int) -> Needs:
         step=step,
         decode=per_pixel * height * width + output,
         tiled_decode=per_pixel * min(height * width, tile) + output,
+        step_tensor=tokens * max(widths) * largest.dtype.itemsize,
+        decode_tensor=2 * per_pixel // DECODER_COPIES * height * width,  # Upsampled, before its channels are halved.
     )
 
 
-def size(module: nn.Module, device_type: str | None = None) -> int:
-    """Bytes of weights, as stored: all of them, or those on one kind of device."""
-    tensors = (inner for tensor in chain(module.parameters(), module.buffers()) for inner in stored(tensor))
-    return sum(tensor.nbytes for tensor in tensors if device_type in (None, tensor.device.type))
+def size(module: nn.Module) -> int:
+    """Bytes of weights, as stored."""
+    return sum(tensor.nbytes for tensor in _weights(module))
+
+
+def size_in_ram(module: nn.Module) -> int:
+    """Bytes that the host would get back if the weights left. It counts mapped files as available already."""
+    return sum(tensor.nbytes for tensor in _weights(module) if tensor.is_cpu and not is_mapped(tensor))
+
+
+def is_mapped(tensor: Tensor) -> bool:
+    """torch can resize only the memory that it allocated itself. Weights that have other memory are in a file."""
+    return not tensor.untyped_storage().resizable()
+
+
+def _weights(module: nn.Module) -> Iterator[Tensor]:
+    return (inner for tensor in chain(module.parameters(), module.buffers()) for inner in stored(tensor))
 
 
 def stored(tensor: Any) -> Iterator[Tensor]:

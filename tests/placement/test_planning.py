@@ -4,6 +4,7 @@ import torch
 from accelerate import init_empty_weights
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.torch import load_file, save_file
 
 from lightx2v_xpu.placement import planning
 from lightx2v_xpu.placement.devices import GB
@@ -17,12 +18,16 @@ TEXT_ENCODER = int(10.6 * GB)
 
 
 @pytest.fixture(scope="module")
-def needs():
-    """Of the real Wan models at 480x832x81."""
+def pipes():
     with init_empty_weights():
         vae = diffusers.AutoencoderKLWan()
         models = {name: diffusers.WanTransformer3DModel(**config).to(torch.bfloat16) for name, config in WAN.items()}
-    pipes = {name: diffusers.WanPipeline(None, None, vae, None, model) for name, model in models.items()}
+    return {name: diffusers.WanPipeline(None, None, vae, None, model) for name, model in models.items()}
+
+
+@pytest.fixture(scope="module")
+def needs(pipes):
+    """Of the real Wan models at 480x832x81."""
     return {name: planning.estimate(pipe, 81, 480, 832)._replace(encoders=TEXT_ENCODER) for name, pipe in pipes.items()}
 
 
@@ -48,6 +53,21 @@ def test_the_plan_for_a_machine(needs, model, device, host, plan):
 def test_an_integrated_gpu_frees_the_encoder_from_the_host_too(needs):
     assert choose(needs["1.3b"], Memory(15 * GB, 18 * GB, shared=True), list(PLANS)).spilled
     assert not choose(needs["1.3b"], Memory(15 * GB, 18 * GB), list(PLANS)).spilled
+
+
+def test_a_decode_with_a_tensor_over_the_drivers_limit_is_tiled(pipes):
+    for size, tiled in [((81, 720, 1280), False), ((81, 1088, 1920), True)]:
+        needs = planning.estimate(pipes["1.3b"], *size)
+        assert not choose(needs, Memory(200 * GB, 200 * GB), list(PLANS)).tiled
+        assert choose(needs, Memory(200 * GB, 200 * GB, largest_allocation=4 * GB), list(PLANS)).tiled == tiled
+
+
+def test_mapped_weights_are_not_counted_as_memory_to_be_freed(tmp_path):
+    layer = torch.nn.Linear(64, 64, bias=False)
+    assert planning.size_in_ram(layer) == planning.size(layer) == 4 * 64 * 64
+    save_file(layer.state_dict(), tmp_path / "layer.safetensors")
+    layer.load_state_dict(load_file(tmp_path / "layer.safetensors"), assign=True)
+    assert (planning.size_in_ram(layer), planning.size(layer)) == (0, 4 * 64 * 64)
 
 
 def test_the_users_choice_stands(needs):
