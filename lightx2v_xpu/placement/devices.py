@@ -41,7 +41,7 @@ def pick_device(name: str | torch.device | None = None) -> torch.device:
     if device.type == "cpu":
         return device
 
-    count = torch.get_device_module(device).device_count()
+    count = len(_listed(device.type))
     if (device.index or 0) >= count:
         advice = unusable_intel_gpu() if device.type == "xpu" else None
         raise UserError(advice or f"There is no {device}: torch {torch.__version__} sees {count} such device(s).")
@@ -56,22 +56,35 @@ def present_devices() -> list[torch.device]:
     return [*_supported("xpu"), *_supported("cuda"), torch.device("cpu")]
 
 
+def _listed(kind: str) -> list[torch.device]:
+    listed = [torch.device(kind, index) for index in range(torch.get_device_module(kind).device_count())]
+    if kind == "xpu" and listed:
+        try:
+            total_memory(listed[0])
+        except RuntimeError:  # torch counts them through another library than the one that opens them.
+            return []
+    return listed
+
+
 def _supported(kind: str) -> list[torch.device]:
-    listed = (torch.device(kind, index) for index in range(torch.get_device_module(kind).device_count()))
-    return [each for each in listed if kind != "xpu" or torch.xpu.get_device_properties(each).architecture >= FIRST_ARC]
+    return [
+        each
+        for each in _listed(kind)
+        if kind != "xpu" or torch.xpu.get_device_properties(each).architecture >= FIRST_ARC
+    ]
 
 
 def unsupported_intel_gpu() -> str | None:
-    if not torch.xpu.device_count() or _supported("xpu"):
+    if not (listed := _listed("xpu")) or _supported("xpu"):
         return None
-    name = torch.xpu.get_device_properties(torch.device("xpu", 0)).name
+    name = torch.xpu.get_device_properties(listed[0]).name
     return f"torch does not support {name}: it needs an Arc card, or the graphics of a Core Ultra."
 
 
 def unusable_intel_gpu() -> str | None:
     """What to do about an Intel GPU that this torch cannot use, or None if there is no such GPU."""
     found = pci.supported_gpu()
-    if not found or torch.xpu.is_available():
+    if not found or _listed("xpu"):
         return None
     if torch.version.xpu is None:
         return (

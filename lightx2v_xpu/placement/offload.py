@@ -9,6 +9,7 @@ from accelerate import hooks
 from accelerate.utils import send_to_device
 from diffusers.hooks import HookRegistry, apply_group_offloading
 from torch import nn
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from lightx2v_xpu import families
 from lightx2v_xpu.cache import FOLDER_VARIABLE, cache_folder
@@ -19,6 +20,10 @@ from lightx2v_xpu.placement.planning import Plan, is_mapped
 
 # diffusers has no call that takes group offloading off again.
 GROUP_HOOKS = ("lazy_prefetch_group_offloading", "layer_execution_tracker", "group_offloading")
+HOST = torch.device("cpu")
+
+_in_files = WeakTensorKeyDictionary()
+"""For a weight that is on a device, its bytes in a mapped file."""
 
 
 class TakeTurns(hooks.ModelHook):
@@ -35,9 +40,9 @@ class TakeTurns(hooks.ModelHook):
     def pre_forward(self, module: nn.Module, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         if next(module.parameters()).device != self.execution_device:
             for other in self.group:
-                other.to("cpu")
+                move(other, HOST)
             release_cache(self.execution_device)
-            module.to(self.execution_device)
+            move(module, self.execution_device)
         return send_to_device(args, self.execution_device), send_to_device(kwargs, self.execution_device)
 
 
@@ -60,7 +65,7 @@ def apply(pipe: Any, plan: Plan, device: torch.device) -> None:
     remove_hooks(pipe, device)
     for part in parts.values():
         if part not in whole or plan.name == "model-offload":
-            part.to("cpu")
+            move(part, HOST)
     release_cache(device)
 
     for name, encoder in encoders.items():
@@ -81,11 +86,30 @@ def apply(pipe: Any, plan: Plan, device: torch.device) -> None:
         if plan.name == "model-offload":
             hooks.add_hook_to_module(part, TakeTurns(device, whole))
         else:
-            part.to(device)
+            move(part, device)
+
+
+def move(module: nn.Module, device: torch.device) -> None:
+    """`Module.to`, but a stored form, which never changes, goes back to its file with no copy and takes no RAM."""
+    for weight in module.parameters():
+        if device == HOST and weight in _in_files:
+            weight.data = _in_files.pop(weight)
+        elif device != HOST and _is_plain(weight) and weight.dtype == torch.uint8 and is_mapped(weight):
+            _in_files[weight] = weight.data
+    module.to(device)
+
+
+def settle(pipe: Any) -> None:
+    """Send back the streamed blocks that an interrupted run left on the device, where a change to them is lost."""
+    for part in families.modules(pipe).values():
+        for module in part.modules():
+            if hook := hasattr(module, "_diffusers_hook") and module._diffusers_hook.get_hook("group_offloading"):
+                hook.group.offload_()
 
 
 def remove_hooks(pipe: Any, device: torch.device) -> None:
     torch.get_device_module(device).synchronize(device)  # A prefetch may be in flight.
+    settle(pipe)
     if getattr(pipe, "_all_hooks", None):
         pipe.remove_all_hooks()
     for part in families.modules(pipe).values():
@@ -97,9 +121,7 @@ def remove_hooks(pipe: Any, device: torch.device) -> None:
 
 def spill(module: nn.Module) -> None:
     """Move weights into a mapped file with no name: the system may drop them, and nothing is left behind."""
-    weights = [
-        each for each in module.parameters() if type(each) is nn.Parameter and each.numel() and not is_mapped(each)
-    ]
+    weights = [each for each in module.parameters() if _is_plain(each) and not is_mapped(each)]
     if not weights:
         return
     folder, offsets = cache_folder(), []  # The temporary folder is often memory itself.
@@ -118,3 +140,7 @@ def spill(module: nn.Module) -> None:
         ) from None
     for weight, offset in zip(weights, offsets, strict=True):
         weight.data = torch.frombuffer(mapped, dtype=weight.dtype, count=weight.numel(), offset=offset).view_as(weight)
+
+
+def _is_plain(weight: nn.Parameter) -> bool:
+    return type(weight) is nn.Parameter and weight.is_cpu and weight.numel() > 0

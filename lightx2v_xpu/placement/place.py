@@ -1,6 +1,7 @@
 """`place`: give a pipeline its device, its dtypes and a memory plan, and keep that plan fitting."""
 
 import logging
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +11,8 @@ from lightx2v_xpu import families
 from lightx2v_xpu.errors import UserError, is_out_of_memory
 from lightx2v_xpu.placement import cpu_layers, devices, dtypes, ipex, planning
 from lightx2v_xpu.placement.devices import GB
-from lightx2v_xpu.placement.planning import PLANS, Memory, Plan
+from lightx2v_xpu.placement.planning import PLANS, Memory, Needs, Plan
+from lightx2v_xpu.presets import Options
 
 log = logging.getLogger(__name__)
 
@@ -27,32 +29,37 @@ class Placement:
     tiled: bool | None
     plan: Plan | None = None
     size: Size | None = None
+    needs: Needs | None = None
     failed: dict[Size, str] = field(default_factory=dict)
     """The last plan that ran out of memory at each size."""
-    refused: int | None = None
-    """The size of a tensor that a step is expected to need, if the driver allows none so large."""
     summary: str = ""
 
     def fit(self, pipe: Any, size: Size) -> None:
         """Plan for a video of (frames, height, width), and move the weights if the plan changes."""
-        if size == self.size:
-            return
         needs = planning.estimate(pipe, *size)
+        if (size, needs) == (self.size, self.needs):
+            return
         memory = self._memory(pipe)
         if self.device.type != "cpu":
             devices.cap_memory(self.device, memory.device)
-        self.refused = needs.step_tensor if memory.refuses(needs.step_tensor) else None
+        self.needs = needs
         while not self._enter(pipe, planning.choose(needs, memory, self._untried(size), self.tiled), size):
             pass
         assert self.plan is not None
         self.size, self.summary = size, f"{devices.device_name(self.device)}, {families.dtype_name(pipe)}, {self.plan}"
 
+    def refit(self, pipe: Any) -> None:
+        """Plan again for the same size, since acceleration, which changes what a video needs, went on or off."""
+        if self.size:
+            self.fit(pipe, self.size)
+
     def step_down(self, size: Size) -> None:
         """Rule out the present plan, which ran out of memory at `size`. The next `fit` takes a leaner one."""
         assert self.plan is not None
-        if self.refused:  # No plan changes that.
+        assert self.needs is not None
+        if (tensor := self.needs.step_tensor) > (devices.largest_allocation(self.device) or math.inf):  # in any plan
             raise UserError(
-                f"{size[0]} frames of {size[2]}x{size[1]} need a tensor of {self.refused / GB:.1f} GB, and "
+                f"{size[0]} frames of {size[2]}x{size[1]} need a tensor of {tensor / GB:.1f} GB, and "
                 f"{devices.device_name(self.device)} allows 4 GB in one. Ask for fewer frames or a smaller size."
             )
         self.failed[size], self.size = self.plan.name, None
@@ -138,6 +145,7 @@ def place(
     """
     check_options(dtype, plan, max_memory)
     ipex.import_if_usable()
+    from lightx2v_xpu.integration import fusion
     from lightx2v_xpu.integration.precision import avoid_float64
 
     device = devices.pick_device(device)
@@ -152,7 +160,7 @@ def place(
         for part in families.modules(pipe).values():
             cpu_layers.tune(part)
     if compile:
-        _compile_blocks(pipe)
+        fusion.enable(pipe, Options(compile=True))
 
     if tile_vae is None and not placement_of(pipe) and getattr(pipe.vae, "use_tiling", False):
         tile_vae = True  # The user turned it on.
@@ -163,12 +171,3 @@ def place(
     placement.fit(pipe, size or (own["frames"], own["height"], own["width"]))
     log.info("Placed on %s", placement.summary)
     return pipe
-
-
-def _compile_blocks(pipe: Any) -> None:
-    for model in families.denoisers(pipe).values():
-        if not model._repeated_blocks:  # Several families do not name theirs.
-            model._repeated_blocks = [
-                type(block).__name__ for each in families.block_lists(model).values() for block in each
-            ]
-        model.compile_repeated_blocks()

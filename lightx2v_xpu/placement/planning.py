@@ -1,5 +1,6 @@
 """Estimate the memory that a video needs, and choose the fastest plan that fits."""
 
+import math
 import statistics
 from collections.abc import Iterator
 from itertools import chain
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from lightx2v_xpu import families
 from lightx2v_xpu.families import block_lists
+from lightx2v_xpu.linear import Linear
 from lightx2v_xpu.placement.devices import GB
 
 PLANS = {
@@ -78,9 +80,6 @@ class Memory(NamedTuple):
     """The two are the same memory, as on an integrated GPU."""
     largest_allocation: int | None = None
 
-    def refuses(self, tensor: int) -> bool:
-        return self.largest_allocation is not None and tensor > self.largest_allocation
-
 
 class Plan(NamedTuple):
     name: str
@@ -96,24 +95,35 @@ class Plan(NamedTuple):
 
 
 def choose(needs: Needs, memory: Memory, allowed: list[str], tiled: bool | None = None) -> Plan:
-    """The first allowed plan that fits, or else the last. A decode is tiled before any step is slowed."""
+    """The first allowed plan that fits, or else the last.
+
+    Tiles change the pixels and nearly double a decode's time, so whole models make way for it first. Streaming blocks
+    would slow every step, so the decode is tiled before that.
+    """
     room = memory.device * USABLE
     may_tile = tiled is not False
+
+    def decodes_whole(plan: str) -> bool:
+        return needs.decoding(plan, False) <= room and needs.decode_tensor <= (memory.largest_allocation or math.inf)
+
     # A decode that no plan has room for is no reason to stream the blocks.
     decode_room = max(room, needs.decoding(allowed[-1], may_tile))
-    fitting = (
+    fitting = [
         each for each in allowed if needs.denoising(each) <= room and needs.decoding(each, may_tile) <= decode_room
-    )
-    name = next(fitting, allowed[-1])
+    ]
+    name = (fitting or allowed[-1:])[0]
     if tiled is None:
-        too_large = needs.decoding(name, tiled=False) > room or memory.refuses(needs.decode_tensor)
-        tiled = needs.tiled_decode < needs.decode and too_large
+        if not memory.shared:  # where nothing is gained by making way
+            name = next((each for each in fitting if each != "block-offload" and decodes_whole(each)), name)
+        tiled = needs.tiled_decode < needs.decode and not decodes_whole(name)
     spare = memory.host - HOST_RESERVE - needs.offloaded(name) - (needs.peak(name, tiled) if memory.shared else 0)
     pinned = name == "block-offload" and not memory.shared and spare > needs.denoisers * PINNED_OVERHEAD
     return Plan(name, tiled, pinned, spilled=name != "resident" and spare < 0)
 
 
 def estimate(pipe: Any, frames: int, height: int, width: int) -> Needs:
+    from lightx2v_xpu.integration.decoder import footprint
+
     denoisers = families.denoisers(pipe).values()
     largest = max(denoisers, key=size)
     blocks = [size(block) for each in block_lists(largest).values() for block in each]
@@ -122,9 +132,13 @@ def estimate(pipe: Any, frames: int, height: int, width: int) -> Needs:
     token = families.geometry(pipe)
     tokens = ((frames - 1) // token.frames + 1) * (height // token.side) * (width // token.side)
     tokens *= 2 if type(pipe).__name__.startswith(BATCHED_GUIDANCE) else 1
-    widths = [layer.in_features for layer in largest.modules() if isinstance(layer, nn.Linear)]
+    layers = [layer for layer in largest.modules() if isinstance(layer, nn.Linear)]
+    widths = [layer.in_features for layer in layers]
     # The peak is in the feed-forward layer, whose wide activation exists before and after its non-linearity.
     step = tokens * (2 * max(widths) + HIDDEN_COPIES * statistics.mode(widths)) * largest.dtype.itemsize
+    # A weight that is stored in 8 bits, or has LoRAs, is made whole for each call.
+    remade = (each for each in layers if isinstance(each, Linear) and (each.form or each.updates))
+    step += 2 * max((each.in_features * each.out_features for each in remade), default=0) * largest.dtype.itemsize
 
     config, itemsize = pipe.vae.config, pipe.vae.dtype.itemsize
     # Wan's decoder takes one latent frame at a time; the others take about ten frames, or their equivalent.
@@ -133,6 +147,9 @@ def estimate(pipe: Any, frames: int, height: int, width: int) -> Needs:
     per_pixel = at_once * channels * DECODER_COPIES * itemsize // (config.get("patch_size") or 1) ** 2
     output = 3 * frames * height * width * 3 * itemsize  # Three copies of the RGB frames.
     tile = TILE_PIXELS if hasattr(pipe.vae, "use_tiling") else height * width
+    decode = footprint(pipe.vae, frames, height, width)
+    if decode:  # The fast decoder is on, and what it needs for each pixel is less.
+        per_pixel = (footprint(pipe.vae, 0, height, width) or 0) // (height * width)
     return Needs(
         encoders=encoders,
         denoisers=every_denoiser,
@@ -140,7 +157,7 @@ def estimate(pipe: Any, frames: int, height: int, width: int) -> Needs:
         streamed_denoiser=size(largest) - sum(blocks) + 2 * max(blocks, default=0),
         rest=sum(map(size, families.modules(pipe).values())) - encoders - every_denoiser,
         step=step,
-        decode=per_pixel * height * width + output,
+        decode=decode or per_pixel * height * width + output,
         tiled_decode=per_pixel * min(height * width, tile) + output,
         step_tensor=tokens * max(widths) * largest.dtype.itemsize,
         decode_tensor=2 * per_pixel // DECODER_COPIES * height * width,  # Upsampled, before its channels are halved.

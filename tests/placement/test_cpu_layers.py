@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
+from lightx2v_xpu.linear import plain
 from lightx2v_xpu.placement import cpu_layers
 
 DTYPES = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
@@ -13,7 +14,7 @@ DTYPES = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
 
 @pytest.fixture(autouse=True)
 def cpu_without_bf16(monkeypatch):
-    monkeypatch.setattr(cpu_layers, "EMULATED", (torch.float16, torch.bfloat16))
+    monkeypatch.setattr(plain, "EMULATED", (torch.float16, torch.bfloat16))
 
 
 def check(layer, x):

@@ -2,6 +2,7 @@ import sys
 from contextlib import nullcontext
 from functools import partial
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -44,6 +45,14 @@ def test_an_intel_gpu_that_torch_cannot_use_stops_the_run(machine, monkeypatch, 
         with pytest.raises(UserError, match=f"Arc B-series.*{fix}"):
             devices.pick_device(name)
     assert devices.pick_device("cpu") == torch.device("cpu")
+
+
+def test_so_does_one_that_is_counted_but_cannot_be_opened(machine, monkeypatch):
+    machine(xpu=[card("B580", 12)], pci=[("8086", "E20B", "03")])
+    monkeypatch.setattr(torch.version, "xpu", "20260101")
+    monkeypatch.setattr(torch.xpu, "get_device_properties", mock.Mock(side_effect=RuntimeError("No XPU devices")))
+    with pytest.raises(UserError, match="install Intel's current graphics driver"):
+        devices.pick_device()
 
 
 def test_old_graphics_and_other_devices_do_not(machine):

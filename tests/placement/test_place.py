@@ -3,9 +3,11 @@ import logging
 import numpy as np
 import pytest
 import torch
+from diffusers.hooks import apply_group_offloading
 from PIL import Image
+from safetensors.torch import load_file, save_file
 
-from lightx2v_xpu import families
+from lightx2v_xpu import families, linear
 from lightx2v_xpu.errors import UserError
 from lightx2v_xpu.generation import place
 from lightx2v_xpu.placement import devices, offload, planning
@@ -145,6 +147,49 @@ def test_models_take_turns_on_the_device():
     hook = offload.TakeTurns(torch.device("cpu", 0), models)
     hook.pre_forward(second)
     assert moves == [(first, "cpu"), (second, "cpu"), (second, "cpu:0")]
+
+
+def test_a_stored_form_returns_to_its_file_and_other_weights_keep_their_changes(tmp_path):
+    save_file({"weight": torch.ones(4, 4).to(torch.float8_e4m3fn), "bias": torch.zeros(4)}, tmp_path / "fp8")
+    mapped, layer = load_file(tmp_path / "fp8"), linear.adopt(torch.nn.Linear(4, 4))
+    layer.store(linear.Stored(mapped["weight"]))
+    layer.bias.data = mapped["bias"]
+    layer.to = lambda device: device != offload.HOST and layer._apply(torch.clone)  # as a card would
+    offload.move(layer, torch.device("xpu"))
+    assert layer.stored().data.data_ptr() != mapped["weight"].data_ptr()
+    layer.bias.data += 1
+    offload.move(layer, offload.HOST)
+    assert layer.stored().data.data_ptr() == mapped["weight"].data_ptr()
+    assert layer(torch.ones(4)).tolist() == [5] * 4
+
+
+def test_streaming_takes_back_all_that_a_stored_layer_holds_even_after_an_interruption():
+    pipe = tiny.build("wan")
+    block = pipe.transformer.blocks[1]
+    layer = linear.adopt(block.ffn.net[2])
+    layer.store(linear.Stored(layer.weight.to(torch.float8_e4m3fn), torch.tensor(1.0)))
+    layer.add_update("dense", [torch.zeros(layer.out_features, layer.in_features)], torch.tensor(1.0))
+    apply_group_offloading(pipe.transformer, "cpu", num_blocks_per_group=1, low_cpu_mem_usage=True)
+
+    def addresses():
+        return [each.data_ptr() for each in (*layer.parameters(), *layer.buffers())]
+
+    at_home = addresses()
+    block._apply(torch.clone)  # as when it is brought to a card
+    assert addresses() != at_home
+    offload.settle(pipe)
+    assert addresses() == at_home
+
+
+def test_the_plan_follows_acceleration_on_and_off():
+    pipe = tiny.load()
+    size, stock = (9, 544, 544), planning.estimate(pipe, 9, 544, 544)
+    place(pipe, "cpu", size=size, max_memory=(stock.decoding("resident", False) - 1) / planning.USABLE / devices.GB)
+    assert pipe.vae.use_tiling
+    pipe.enable_xpu_acceleration()
+    assert not pipe.vae.use_tiling
+    pipe.disable_xpu_acceleration()
+    assert pipe.vae.use_tiling
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
+from lightx2v_xpu.integration import decoder
 from lightx2v_xpu.placement import planning
-from lightx2v_xpu.placement.devices import GB
+from lightx2v_xpu.placement.devices import DESKTOP_RESERVE, GB
 from lightx2v_xpu.placement.planning import PLANS, Memory, Needs, Plan, choose
+from lightx2v_xpu.presets import Options
 
 WAN = {
     "1.3b": {"num_attention_heads": 12, "ffn_dim": 8960, "num_layers": 30},
@@ -35,9 +37,9 @@ def needs(pipes):
     ("model", "device", "host", "plan"),
     [
         ("1.3b", 80, 64, Plan("resident")),
-        ("1.3b", 24, 32, Plan("resident", tiled=True)),
+        ("1.3b", 24, 32, Plan("encoder-offload")),
         ("1.3b", 16, 32, Plan("encoder-offload")),
-        ("1.3b", 12, 32, Plan("encoder-offload", tiled=True)),
+        ("1.3b", 12, 32, Plan("model-offload")),
         ("1.3b", 8, 32, Plan("encoder-offload", tiled=True)),
         ("1.3b", 8, 12, Plan("encoder-offload", tiled=True, spilled=True)),
         ("1.3b", 5.5, 32, Plan("model-offload", tiled=True)),
@@ -53,6 +55,16 @@ def test_the_plan_for_a_machine(needs, model, device, host, plan):
 def test_an_integrated_gpu_frees_the_encoder_from_the_host_too(needs):
     assert choose(needs["1.3b"], Memory(15 * GB, 18 * GB, shared=True), list(PLANS)).spilled
     assert not choose(needs["1.3b"], Memory(15 * GB, 18 * GB), list(PLANS)).spilled
+
+
+def test_with_the_fast_decoder_an_8_gb_card_decodes_480p_whole(pipes):
+    decoder.enable(pipes["1.3b"], Options())
+    try:
+        needs = planning.estimate(pipes["1.3b"], 81, 480, 832)._replace(encoders=TEXT_ENCODER)
+    finally:
+        decoder.disable(pipes["1.3b"])
+    memory = Memory(int(0.95 * 8 * GB) - DESKTOP_RESERVE, 32 * GB, largest_allocation=4 * GB)
+    assert choose(needs, memory, list(PLANS)) == Plan("model-offload")
 
 
 def test_a_decode_with_a_tensor_over_the_drivers_limit_is_tiled(pipes):
@@ -80,6 +92,10 @@ def test_a_decode_too_large_for_every_plan_does_not_slow_the_steps(needs):
     assert choose(hungry, Memory(12 * GB, 32 * GB), list(PLANS)) == Plan("model-offload", tiled=True)
 
 
+def cost(plan):
+    return plan.name == "block-offload", plan.tiled, list(PLANS).index(plan.name)
+
+
 @given(st.lists(st.integers(1, 30), min_size=8, max_size=8), st.integers(1, 150), st.integers(0, 50))
 def test_a_plan_fits_if_any_does_and_more_memory_is_never_slower(sizes, memory, more):
     encoders, streamed, blocks, second, rest, step, tiled, whole = sizes
@@ -88,4 +104,4 @@ def test_a_plan_fits_if_any_does_and_more_memory_is_never_slower(sizes, memory, 
     plan, roomier = (choose(needs, Memory(each, 2**50), list(PLANS)) for each in (memory, memory + more))
     if any(needs.peak(name, True) <= memory * planning.USABLE for name in PLANS):
         assert needs.peak(plan.name, plan.tiled) <= memory * planning.USABLE
-    assert list(PLANS).index(roomier.name) <= list(PLANS).index(plan.name)
+    assert cost(roomier) <= cost(plan)
