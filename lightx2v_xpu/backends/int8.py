@@ -17,9 +17,11 @@ from torch import Tensor
 
 K_STEP, N_STEP = 64, 16
 """Input and output channels are multiples of these."""
-MAX_K = 2**16
-"""So sums stay well inside int32."""
+MAX_K = 2**15
+"""So a row fits in one work-group, and sums stay well inside int32."""
 PEAK = 127.0
+# The reference rounds a slice at a time, which keeps each thread's fp32 copies in its cache.
+SLICE = 2**17
 
 
 class Rounded(NamedTuple):
@@ -69,9 +71,13 @@ class Reference(Int8Backend):
         return None
 
     def round(self, x: Tensor, peak: float = PEAK) -> Rounded:
-        turned = rotate(x.float(), group_size(x.shape[1]))
-        scales = turned.abs().amax(1) / peak
-        return Rounded(turned.div_(scales.where(scales > 0, 1)[:, None]).round_().to(torch.int8), scales)
+        out = Rounded(x.new_empty(x.shape, dtype=torch.int8), x.new_empty(len(x), dtype=torch.float32))
+        rows = max(SLICE * torch.get_num_threads() // x.shape[1], 1) if x.is_cpu else SLICE // 64
+        for part, values, scales in zip(*(each.split(rows) for each in (x, *out)), strict=True):
+            turned = rotate(part.float(), group_size(x.shape[1]))
+            scales.copy_(turned.abs().amax(1) / peak)
+            values.copy_(turned.div_(scales.where(scales > 0, 1)[:, None]).round_())
+        return out
 
     def multiply(self, x: Rounded, w: Rounded, bias: Tensor | None, gelu: bool, dtype: torch.dtype) -> Tensor:
         return epilogue(x.values.float() @ w.values.float().T, x.scales, w.scales, bias, gelu).to(dtype)
@@ -105,4 +111,7 @@ def hadamard(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
 
 
 def rotate(x: Tensor, group: int) -> Tensor:
+    if group == 256 and x.is_cpu and x.dtype == torch.float32:  # Two small steps take a third of the time.
+        step = hadamard(16, x.dtype, x.device)
+        return (step @ (x.reshape(-1, 16) @ step).view(-1, 16, 16)).view(x.shape)
     return (x.reshape(-1, group) @ hadamard(group, x.dtype, x.device)).view(x.shape)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from lightx2v_xpu.handles import new_handle, owner_of
 from lightx2v_xpu.linear import plain
-from lightx2v_xpu.linear.storage import Stored, dequantise
+from lightx2v_xpu.linear.storage import Stored, dequantise, is_operand
 from lightx2v_xpu.linear.updates import OFF_GRID, Kind, Update, merged, shape_of
 
 
@@ -102,18 +102,17 @@ class Linear(nn.Linear):
             bias = difference.float() * factor + (0 if bias is None else bias)
         return None if bias is None else bias.to(dtype)
 
+    def holds_operand(self) -> bool:
+        """Whether the int8 product can read the weight as it is stored."""
+        return self.form is not None and is_operand(self.stored()) and not self._active(for_bias=False)
+
     def forward(self, input: Tensor) -> Tensor:
-        if type(self.weight) is not nn.Parameter and type(self.weight) is not Tensor:
-            return super().forward(input)  # Another library's tensor has a product of its own.
-        x, device = input, input.device.type
-        if device != "meta" and torch.is_autocast_enabled(device) and x.dtype != torch.float64:
-            x = x.to(torch.get_autocast_dtype(device))
-        training = torch.is_grad_enabled() and any(
-            each is not None and each.requires_grad for each in (x, self.weight, self.bias)
-        )
-        if training or (self.form is None and not self.updates) or not torch.compiler.is_compiling():
-            return self.exact(x, False)
-        return linear(x, self.handle, self.out_features)
+        if not is_ordinary(self):
+            return super().forward(input)
+        x = autocast(input)
+        if torch.compiler.is_compiling() and (self.form is not None or self.updates) and not needs_gradients(self, x):
+            return cast(Tensor, linear(x, self.handle, self.out_features))
+        return self.exact(x, False)
 
     def exact(self, x: Tensor, gelu: bool) -> Tensor:
         weight, gain = self.dense(x.dtype)
@@ -130,9 +129,28 @@ def adopt(layer: nn.Linear) -> Linear:
     return layer
 
 
+def is_ordinary(layer: nn.Linear) -> bool:
+    """False where the weight is another library's tensor, with a product of its own."""
+    return type(layer.weight) in (nn.Parameter, Tensor)
+
+
+def needs_gradients(layer: nn.Linear, x: Tensor) -> bool:
+    tensors = x, layer.weight, layer.bias
+    return torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
+
+
+def autocast(x: Tensor) -> Tensor:
+    """`x` in the dtype that a linear layer computes in."""
+    device = x.device.type
+    casting = not x.is_meta and torch.is_autocast_enabled(device) and x.dtype != torch.float64
+    return x.to(torch.get_autocast_dtype(device)) if casting else x
+
+
 @torch.library.custom_op("lightx2v_xpu::linear", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
 def linear(x: Tensor, handle: Tensor, outputs: int) -> Tensor:
-    return owner_of(handle).exact(x, False).contiguous()
+    """Opaque to the compiler, so that blocks share one graph whatever their forms, updates and strengths."""
+    layer: Linear = owner_of(handle)
+    return layer.exact(x, False).contiguous()
 
 
 @linear.register_fake

@@ -9,9 +9,6 @@ from torch import Tensor
 from lightx2v_xpu.backends.int8 import K_STEP, PEAK, Reference, Rounded, group_size, rotate
 from lightx2v_xpu.linear.plain import working_dtype
 
-# Rounding a weight a slice at a time keeps its fp32 copies small and in the cache.
-SLICE = 2**20
-
 
 class Stored(NamedTuple):
     """The weight `decode(data) * scale`, turned back in groups of `rotation` channels."""
@@ -32,8 +29,7 @@ def quantise(weight: Tensor) -> Stored:
     if channels % K_STEP:
         scale = (weight.float().abs().amax(1, keepdim=True) / PEAK).clamp(min=torch.finfo(torch.float32).tiny)
         return Stored((weight / scale).round().to(torch.int8), scale)
-    values, scales = zip(*map(Reference().round, weight.split(max(SLICE // channels, 1))), strict=True)
-    return Stored(torch.cat(values), torch.cat(scales), group_size(channels))
+    return Stored(*Reference().round(weight), group_size(channels))
 
 
 def dequantise(stored: Stored, dtype: torch.dtype) -> Tensor:
@@ -46,12 +42,15 @@ def dequantise(stored: Stored, dtype: torch.dtype) -> Tensor:
     return weight.to(dtype)
 
 
-def as_operand(stored: Stored) -> Rounded | None:
-    """The weight, if the int8 product can read it as it is."""
+def is_operand(stored: Stored) -> bool:
     data, scale, rotation, decode = stored
-    if decode or scale is None or data.dtype != torch.int8 or rotation != group_size(data.shape[1]):
-        return None
-    return Rounded(_aligned(data), _aligned(scale.float().reshape(-1).expand(len(data)).contiguous()))
+    return not decode and scale is not None and data.dtype == torch.int8 and rotation == group_size(data.shape[1])
+
+
+def as_operand(stored: Stored) -> Rounded:
+    assert stored.scale is not None
+    scales = stored.scale.float().reshape(-1).expand(len(stored.data)).contiguous()
+    return Rounded(_aligned(stored.data), _aligned(scales))
 
 
 def _aligned(x: Tensor) -> Tensor:

@@ -10,16 +10,27 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lightx2v_xpu.backends import int8
+from lightx2v_xpu.backends.cpu_int8 import CpuInt8
 from lightx2v_xpu.backends.int8 import Int8Backend, Rounded
+from lightx2v_xpu.backends.triton.int8 import TritonInt8
 
 CPU = torch.device("cpu")
 GPU = torch.accelerator.current_accelerator(check_available=True)
 HALF, BOTH, ALL = [torch.float16], [torch.float16, torch.bfloat16], [torch.float16, torch.bfloat16, torch.float32]
 
 
+class AnyCpu(CpuInt8):
+    """torch's product is slow without the instructions, but right."""
+
+    def missing(self, device):
+        return None
+
+
 def kernels():
     """(label, back end, device, dtypes)"""
     yield "reference", int8.Reference(), CPU, ALL
+    yield "cpu", AnyCpu(), CPU, ALL
+    yield "triton", TritonInt8(), GPU or CPU, BOTH if GPU else HALF  # Triton's interpreter gets bf16 wrong
 
 
 class Target(NamedTuple):
