@@ -3,17 +3,20 @@
 import inspect
 import json
 import logging
+import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
-from lightx2v_xpu import families
+from lightx2v_xpu import assets, families
 from lightx2v_xpu.errors import UserError
-from lightx2v_xpu.loading import sources
+from lightx2v_xpu.integration import int8 as int8_layers
+from lightx2v_xpu.loading import components, folders, names, sources, wan
+from lightx2v_xpu.loading.checkpoint import Checkpoint
 from lightx2v_xpu.loading.defaults_file import read_defaults
-from lightx2v_xpu.loading.folders import load_component
-from lightx2v_xpu.loading.int8 import int8_config, quantise
+from lightx2v_xpu.loading.files import Files, Source
 from lightx2v_xpu.placement import devices
 from lightx2v_xpu.placement.dtypes import dtype_for
 
@@ -21,23 +24,69 @@ log = logging.getLogger(__name__)
 
 TRANSFORMER_SHARE = 0.7
 """Of the host's free memory. Past this, a text encoder is unlikely to fit beside it."""
+OUTLINED = ("transformer", "vae", "scheduler", "connectors")
 
 
-def outline(model: str) -> Any:
-    """The pipeline from its configuration alone: a weightless transformer and VAE, a scheduler, no encoders."""
+class Origins(NamedTuple):
+    """Where each of a pipeline's components will come from."""
+
+    files: dict[str, Source]
+    model: str
+    from_model: list[str]
+
+
+def outline(model: str | None, files: Files | None = None) -> Any:
+    """The pipeline with no weights, from `model`'s configuration or else, for Wan, from the shapes in `files`.
+
+    It has a transformer, a VAE, a scheduler, and the encoders that have files. Files on this machine are checked.
+    """
+    files = files or Files()
+    if model is None and not files.transformers:
+        raise UserError("Name a model with --model, or a Wan transformer's file with --transformer.")
+    if model is None and wan.is_bundled(files.open(files.transformers[0])):
+        model = str(assets.MODEL)
+    sketch, origins = _recognised(files) if model is None else _configured(model, files)
+    for name, source in origins.files.items():
+        if getattr(sketch, name, None) is None:
+            raise UserError(f"This model takes no {name.replace('_', ' ')}; leave {names.option(name)} out.")
+        if Path(source).expanduser().is_file():
+            _matched(files.open(source), name, sketch)
+    sketch._xpu_origins = origins
+    return sketch
+
+
+def _recognised(files: Files) -> tuple[Any, Origins]:
+    first, count = files.transformers[0], len(files.transformers)
+    if count > 2:
+        raise UserError(f"Wan has one transformer or two; got {count} files.")
+    if count == 1 and re.search("high.?noise", Path(first).name, re.IGNORECASE):
+        raise UserError(f"{first} is one of Wan 2.2's two experts. Give the low-noise one as a second --transformer.")
+    within = {name: first for name in names.PREFIXES if names.holds(files.open(first).weights, name)}
+    given = dict(zip(("transformer", "transformer_2"), files.transformers, strict=False)) | files.others
+    opened = {name: files.open(source) for name, source in (within | given).items()}
+    with sources.loading(f"{first} and its other files"):
+        sketch, model, from_model = wan.outline(opened)
+    sketch.register_to_config(_name_or_path=Path(first).name)
+    used = {name: source for name, source in within.items() if getattr(sketch, name, None) is not None}
+    return sketch, Origins(used | given, model, from_model)
+
+
+def _configured(model: str, files: Files) -> tuple[Any, Origins]:
     index_file = sources.model_file(model, "model_index.json")
     import diffusers
-    from accelerate import init_empty_weights
 
     def part(name: str) -> Any:
         entry = index.get(name)
         if not isinstance(entry, list):
             return entry
-        if entry[1] is None or not name.startswith(("transformer", "vae", "scheduler")):
+        if entry[1] is None or not (name.startswith(OUTLINED) or name in files.others):
             return None
         file = sources.model_file(model, f"{name}/{'scheduler_config' if name == 'scheduler' else 'config'}.json")
-        with init_empty_weights():
-            return getattr(diffusers, entry[1]).from_config(json.loads(file.read_bytes()))
+        part_class, config = _class_of(entry), json.loads(file.read_bytes())
+        if name == "scheduler":
+            return part_class.from_config(config)
+        is_diffusers = issubclass(part_class, diffusers.ConfigMixin)
+        return components.weightless(part_class, config if is_diffusers else part_class.config_class.from_dict(config))
 
     with sources.loading(model):
         index = json.loads(index_file.read_bytes())
@@ -48,70 +97,120 @@ def outline(model: str) -> Any:
         sketch = pipeline_class(
             **{name: part(name) for name, each in arguments.items() if name in index or each.default is each.empty}
         )
-    if not families.denoisers(sketch):
+    if not (denoisers := families.denoisers(sketch)):
         raise UserError(f"{model} has no transformer.")
+    if (count := len(files.transformers)) not in (0, len(denoisers)):
+        raise UserError(f"{model} has {len(denoisers)} transformer(s), so it needs as many files; got {count}.")
     defaults = read_defaults(Path(model), sketch, index)
     sketch.register_to_config(_name_or_path=model, **{families.DEFAULTS_KEY: defaults})
-    return sketch
+    given = dict(zip(denoisers, files.transformers, strict=False)) | files.others
+    present = [name for name in arguments if isinstance(index.get(name), list) and index[name][1]]
+    return sketch, Origins(given, model, [name for name in present if name not in given])
 
 
-def warn_if_too_large(sketch: Any, dtype: torch.dtype) -> None:
+def _class_of(entry: list[str]) -> Any:
+    from diffusers.pipelines.pipeline_loading_utils import simple_get_class_obj
+
+    return simple_get_class_obj(*entry)
+
+
+def _matched(file: Checkpoint, name: str, sketch: Any) -> components.Weights:
+    return components.matched(file, name.removesuffix("_2"), getattr(sketch, name))
+
+
+def load(sketch: Any, files: Files, dtype: torch.dtype, int8: bool = False) -> Any:
+    """The pipeline that `outline` sketched. `int8` stores the blocks' 16-bit weights in 8 bits."""
+    origins, denoisers = sketch._xpu_origins, families.denoisers(sketch)
+    if not (int8 or files.transformers):
+        _warn_if_too_large(sketch, dtype)
+    weights = {name: _matched(files.open(source), name, sketch) for name, source in origins.files.items()}
+    parts = dict(sketch.components)
+
+    def blank(name: str) -> Any:
+        return components.weightless(type(parts[name]), parts[name].config)
+
+    if origins.from_model:
+        folder = _fetch(sketch, origins)
+        index = json.loads((folder / "model_index.json").read_bytes())
+    for name in sorted(origins.from_model, key=denoisers.__contains__):  # The long work comes last.
+        with sources.loading(str(folder / name)):
+            part_class = _class_of(index[name])
+            if int8 and name in denoisers:
+                parts[name] = blank(name)
+                folders.fill_in_int8(folder / name, parts[name], dtype)
+            elif issubclass(part_class, nn.Module):
+                parts[name] = folders.load_model(folder / name, part_class, dtype_for(parts[name], dtype))
+            else:
+                parts[name] = part_class.from_pretrained(folder / name)
+    for name, source in origins.files.items():
+        with sources.loading(str(source)):
+            parts[name] = blank(name)
+            components.fill(parts[name], weights[name], dtype, int8 and name in denoisers)
+    for name in denoisers if int8 else ():
+        int8_layers.mark(parts[name])
+
+    arguments = {**sketch.config, **parts}
+    pipe = type(sketch)(
+        **{key: arguments[key] for key in inspect.signature(type(sketch)).parameters if key in arguments}
+    )
+    pipe.register_to_config(
+        **{key: arguments[key] for key in ("_name_or_path", families.DEFAULTS_KEY) if key in arguments}
+    )
+    return pipe
+
+
+def _fetch(sketch: Any, origins: Origins) -> Path:
+    """The model's folder. From the Hub, only the components that have no file are downloaded."""
+    from diffusers import DiffusionPipeline
+
+    if Path(origins.model).is_dir():
+        return Path(origins.model)
+    try:
+        sources.model_file(origins.model, "model_index.json")
+    except UserError as error:  # `outline` has read it already, unless Wan was recognised.
+        options = " and ".join(names.option(name) for name in origins.from_model if name in names.PREFIXES)
+        advice = f"Give {options}" if options else "Give a text encoder's file that holds its tokenizer"
+        raise UserError(
+            f"The {', '.join(origins.from_model)} of {origins.model} cannot be had. {advice}, or a folder as --model. "
+            f"{error}"
+        ) from None
+    with sources.loading(origins.model):
+        skipped = dict.fromkeys(sketch.components.keys() - origins.from_model)
+        return Path(DiffusionPipeline.download(origins.model, **skipped))
+
+
+def downloads(sketch: Any) -> list[str]:
+    """The models and files on the Hub that loading `sketch` would ask for."""
+    files, model, from_model = sketch._xpu_origins
+    return [
+        str(each) for each in [*files.values(), *[model] * bool(from_model)] if not Path(each).expanduser().exists()
+    ]
+
+
+def load_vae(model: str | None, file: Source | None, dtype: torch.dtype) -> Any:
+    """A VAE alone: `model`'s, or that in `file`. With no model, the file must be Wan's."""
+    files = Files.find(vae=file)
+    if model is None:
+        if file is None:
+            raise UserError("Name a model with --model, or a Wan VAE's file with --vae.")
+        vae = wan.vae(files.open(file))
+    else:
+        sketch = outline(model, files)
+        vae = sketch.vae
+    if file is None:
+        folder = _fetch(sketch, sketch._xpu_origins._replace(from_model=["vae"]))
+        return folders.load_model(folder / "vae", type(vae), dtype_for(vae, dtype))
+    components.fill(vae, components.matched(files.open(file), "vae", vae), dtype)
+    return vae
+
+
+def _warn_if_too_large(sketch: Any, dtype: torch.dtype) -> None:
     """Not a refusal: weights stored in `dtype` stay mapped from their files, and then they need not fit."""
     needed = sum(each.num_parameters() for each in families.denoisers(sketch).values()) * dtype.itemsize
     if needed > (free := devices.host_memory()) * TRANSFORMER_SHARE:
         log.warning(
-            "The transformer alone takes %.0f GB of the host's free %.0f GB. If loading is killed, use --int8 or GGUF.",
+            "The transformer alone takes %.0f GB of the host's free %.0f GB. If loading is killed, use --int8, or an "
+            "fp8 or GGUF file.",
             needed / devices.GB,
             free / devices.GB,
         )
-
-
-def load(model: str, sketch: Any, dtype: torch.dtype, files: list[str | Path], int8: bool) -> Any:
-    from diffusers import PipelineQuantizationConfig
-    from diffusers.pipelines.pipeline_loading_utils import simple_get_class_obj
-
-    denoisers = families.denoisers(sketch)
-    if files and len(files) != len(denoisers):
-        raise UserError(f"{model} has {len(denoisers)} transformer(s), so it needs as many files; got {len(files)}.")
-    schemes = {name: int8_config(each) for name, each in denoisers.items() if int8}
-    options = {
-        name: _load_single_file(
-            sources.weights_file(file), model, name, type(denoisers[name]), dtype, schemes.get(name)
-        )
-        for name, file in zip(denoisers, files, strict=False)
-    }
-    if int8 and not files:  # Quantised as they are read, so the 16-bit weights are never all in memory.
-        options["quantization_config"] = PipelineQuantizationConfig(quant_mapping=schemes)
-    with sources.loading(model):
-        folder = Path(model if Path(model).is_dir() else type(sketch).download(model, **options))
-        for name, entry in json.loads((folder / "model_index.json").read_bytes()).items():
-            if name in sketch.components and name not in options and entry[1] and not (int8 and name in denoisers):
-                model_class = simple_get_class_obj(*entry)
-                if issubclass(model_class, torch.nn.Module):
-                    options[name] = load_component(folder / name, model_class, dtype_for(getattr(sketch, name), dtype))
-        pipe = type(sketch).from_pretrained(folder, dtype=dtype, **options)
-    pipe.register_to_config(_name_or_path=model, **{families.DEFAULTS_KEY: families.own_defaults(sketch)})
-    return pipe
-
-
-def _load_single_file(file: Path, model: str, name: str, model_class: Any, dtype: torch.dtype, int8: Any) -> Any:
-    from diffusers import GGUFQuantizationConfig
-    from safetensors import safe_open
-
-    with sources.loading(f"{file} as the {name} of {model}"):
-        if file.suffix == ".gguf":
-            if int8:
-                raise UserError(f"{file.name} is quantised already; leave --int8 out.")
-            scheme = GGUFQuantizationConfig(compute_dtype=dtype)
-        else:
-            scheme = int8
-            with safe_open(file, "pt") as tensors:
-                # diffusers would drop the scales with a warning, and generate noise.
-                if any(key.endswith(("scale_weight", "weight_scale")) for key in tensors.keys()):  # noqa: SIM118
-                    raise UserError(f"{file.name} holds scaled fp8 or int8 weights. Use the bf16 or the GGUF file.")
-        loaded = model_class.from_single_file(
-            str(file), config=model, subfolder=name, dtype=dtype, quantization_config=scheme
-        )
-    if int8:  # diffusers takes a single file to be quantised already.
-        quantise(loaded, int8)
-    return loaded

@@ -64,7 +64,7 @@ def model_file(model: str, name: str) -> Path:
 def weights_file(source: str | Path) -> Path:
     """A safetensors or GGUF file, given as a path or as owner/repository/file on the Hub."""
     path = Path(source).expanduser()
-    if path.suffix not in (".safetensors", ".gguf"):
+    if path.suffix.lower() not in (".safetensors", ".gguf"):
         raise UserError(f"{source} must be a .safetensors or .gguf file.")
     if path.is_file():
         return path

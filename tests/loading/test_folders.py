@@ -15,14 +15,21 @@ def without(file, part):
 
 
 @pytest.mark.parametrize(
-    ("component", "part"),
-    [("text_encoder", "block.0."), ("image_encoder", "layers.1."), ("vae", "conv_out"), ("transformer", "blocks.2.")],
+    ("component", "part", "int8"),
+    [
+        ("text_encoder", "block.0.", False),
+        ("text_encoder", "shared", False),
+        ("image_encoder", "layers.1.", False),
+        ("vae", "conv_out", False),
+        ("transformer", "blocks.2.", False),
+        ("transformer", "blocks.2.", True),
+    ],
 )
-def test_incomplete_weights_are_refused_in_one_line(tmp_path, component, part):
+def test_incomplete_weights_are_refused_in_one_line(tmp_path, component, part, int8):
     folder = shutil.copytree(tiny.folder("wan_image"), tmp_path / "model")
     without(file := next((folder / component).glob("*.safetensors")), part)
-    with pytest.raises(UserError, match=f"incomplete: it lacks .*{part}") as refusal:
-        load_pipeline(folder, "cpu")
+    with pytest.raises(UserError, match=f"incomplete.*: it lacks .*{part}") as refusal:
+        load_pipeline(folder, "cpu", int8=int8)
     assert str(file) in str(refusal.value)
     assert "\n" not in str(refusal.value)
 
@@ -35,4 +42,17 @@ def test_a_shard_that_lacks_what_the_index_promises(tmp_path, component):
     for file in list((folder / component).glob("*.safetensors")):
         without(file, "norm")
     with pytest.raises(UserError, match=f"{component}.* incomplete: it lacks .*norm"):
+        load_pipeline(folder, "cpu")
+
+
+@pytest.mark.parametrize("component", ["text_encoder", "vae"])
+def test_a_file_that_is_cut_off_or_of_another_size_is_named(tmp_path, component):
+    folder = shutil.copytree(tiny.folder(), tmp_path / "model")
+    file = next((folder / component).glob("*.safetensors"))
+    wider = {name: tensor.repeat_interleave(2, 0) for name, tensor in load_file(file).items()}
+    file.write_bytes(file.read_bytes()[:-8])
+    with pytest.raises(UserError, match=f"{file.name} is cut off"):
+        load_pipeline(folder, "cpu")
+    save_file(wider, file, {"format": "pt"})
+    with pytest.raises(UserError, match=f"{file.name} is for another model"):
         load_pipeline(folder, "cpu")

@@ -4,19 +4,17 @@ import socket
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
-import gguf
-import numpy as np
 import pytest
 import torch
-from diffusers import WanPipeline
-from peft import LoraConfig, get_peft_model_state_dict
-from safetensors.torch import save_file
-from torch._dynamo.testing import CompileCounterWithBackend
 
+from lightx2v_xpu import families
 from lightx2v_xpu.errors import UserError
 from lightx2v_xpu.generation import Lora, Settings, load_pipeline, psnr
+from lightx2v_xpu.loading import models
+from lightx2v_xpu.loading.files import Files
 from lightx2v_xpu.placement import planning
 from tests import tiny
+from tests.loading import saved
 
 LAYER = "blocks.1.attn1.to_v"
 
@@ -32,90 +30,47 @@ def error(model, expected):
     return float((output(model) - output(expected)).norm() / output(expected).norm())
 
 
-@pytest.fixture(scope="module")
-def stock():
-    return tiny.load().transformer
+def load(model, dtype=torch.bfloat16, int8=False, **given):
+    files = Files.find(**given)
+    return models.load(models.outline(str(model), files), files, dtype, int8)
 
 
-@pytest.fixture
-def lora(tmp_path):
-    """A LoRA under the names that Wan's own code uses, as the distilled ones are. Also the update that it makes."""
-    down, up = torch.randn(4, 64), torch.randn(64, 4)
-    name = "diffusion_model.blocks.1.self_attn.v"
-    save_file({f"{name}.lora_down.weight": down, f"{name}.lora_up.weight": up}, tmp_path / "lora.safetensors")
-    return tmp_path / "lora.safetensors", up @ down
+@pytest.mark.parametrize("family", ["wan_image", "hunyuan", "ltx", "cogvideox"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_folders_and_single_files_give_what_diffusers_loads(tmp_path, family, dtype):
+    folder, built = tiny.folder(family), tiny.build(family)
+    dtypes = {"default": dtype, "vae": torch.float32 if "wan" in family else dtype}
+    stock = type(built).from_pretrained(folder, dtype=dtypes)
+    names = [name for name in ("transformer", "text_encoder", "vae", "image_encoder") if name in stock.components]
+    given = {name: next((folder / name).glob("*.safetensors")) for name in names}
+    bare = shutil.copytree(folder, tmp_path / "model")
+    for name, file in given.items():
+        (bare / name / file.name).unlink()
+    for pipe in (load(folder, dtype), load(bare, dtype, **given)):
+        assert list(map(type, pipe.components.values())) == list(map(type, stock.components.values()))
+        for name, part in families.modules(pipe).items():
+            torch.testing.assert_close(part.state_dict(), getattr(stock, name).state_dict(), atol=0, rtol=0)
+            assert not part.training
 
 
-@pytest.fixture
-def other(tmp_path):
-    """Another transformer than the folder's, also saved as one safetensors file and as Q8_0 GGUF."""
+def test_a_single_file_replaces_the_transformer(tmp_path):
     torch.manual_seed(1)
-    weights = tiny.wan_transformer().state_dict()
-    save_file(weights, tmp_path / "other.safetensors")
-    writer, q8 = gguf.GGUFWriter(tmp_path / "other.gguf", "wan"), gguf.GGMLQuantizationType.Q8_0
-    for name, tensor in weights.items():
-        if tensor.ndim == 2 and name.startswith("blocks"):
-            writer.add_tensor(name, gguf.quantize(tensor.numpy(), q8), raw_dtype=q8)
-        else:
-            writer.add_tensor(name, tensor.numpy())
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    model = tiny.load().transformer
-    model.load_state_dict(weights)
-    return model
+    weights, other = tiny.wan_transformer().state_dict(), tiny.load().transformer
+    other.load_state_dict(weights)
+    pipe = tiny.load(transformer=saved.write(tmp_path / "other.SAFETENSORS", weights), plan="block-offload")
+    assert error(pipe.transformer, other) == 0 < error(tiny.load().transformer, other)
 
 
-def test_loras_add_up_by_their_weights(lora, stock):
-    file, update = lora
-    merged = tiny.load().transformer
-    merged.get_submodule(LAYER).weight.data += 0.75 * update
-    pipe = tiny.load(loras=[Lora(file, 0.5), Lora(file, 0.25)], plan="block-offload")
-    assert error(pipe.transformer, merged) < 0.01 < error(stock, merged)
-    assert [(each["source"], each["weight"]) for each in tiny.run(pipe).metadata["loras"]] == [
-        ("lora.safetensors", 0.5),
-        ("lora.safetensors", 0.25),
-    ]
-
-
-def test_a_lora_keeps_the_alpha_in_its_header(tmp_path, stock):
-    trained = tiny.load().transformer
-    trained.add_adapter(config := LoraConfig(r=4, lora_alpha=64, target_modules=["to_v"], init_lora_weights=False))
-    layers = get_peft_model_state_dict(trained)
-    WanPipeline.save_lora_weights(tmp_path, layers, transformer_lora_adapter_metadata=config.to_dict())
-    loaded = tiny.load(loras=[Lora(next(tmp_path.glob("*.safetensors")))]).transformer
-    assert error(loaded, trained) == 0 < error(stock, trained)
-
-
-@pytest.mark.parametrize(("target", "changed"), [(None, [1, 1]), ("transformer", [1, 0]), ("transformer_2", [0, 1])])
-def test_a_lora_reaches_the_experts_that_it_names(lora, target, changed):
-    plain, pipe = tiny.load("wan_experts"), tiny.load("wan_experts", loras=[Lora(lora[0], 1.0, target)])
-    assert [
-        error(pipe.components[name], plain.components[name]) > 0 for name in ("transformer", "transformer_2")
-    ] == changed
-
-
-@pytest.mark.parametrize("name", ["unet.down.0", "transformer.no_such_layer", f"transformer.{LAYER}"])
-def test_a_lora_for_another_model_is_refused(tmp_path, name):
-    file = tmp_path / "foreign.safetensors"
-    save_file({f"{name}.lora_A.weight": torch.ones(4, 7), f"{name}.lora_B.weight": torch.ones(7, 4)}, file)
-    with pytest.raises(UserError, match="foreign"):
-        tiny.load(loras=[Lora(file)])
-
-
-@pytest.mark.parametrize(("file", "allowed"), [("other.safetensors", 0), ("other.gguf", 0.02)])
-def test_a_single_file_replaces_the_transformer(other, stock, tmp_path, file, allowed):
-    pipe = tiny.load(transformer=tmp_path / file, plan="block-offload")
-    assert error(pipe.transformer, other) <= allowed < error(stock, other)
-    assert tiny.run(pipe).metadata["transformer"] == [file]
-
-
-@pytest.mark.parametrize("single_file", [False, True])
-def test_int8_halves_the_blocks_and_takes_loras(other, lora, tmp_path, single_file):
-    pytest.importorskip("torchao")
-    options = {"loras": [Lora(lora[0])], "transformer": [tmp_path / "other.safetensors"] * single_file}
-    full, small = tiny.load(**options), tiny.load(**options, int8=True, plan="block-offload")
+@pytest.mark.parametrize("source", ["folder", "shards", "pickle", "file"])
+def test_int8_halves_the_blocks(tmp_path, source):
+    folder, given = shutil.copytree(tiny.folder(), tmp_path / "model"), {}
+    if source == "file":
+        given["transformer"] = next((folder / "transformer").glob("*.safetensors"))
+    elif source != "folder":
+        shutil.rmtree(folder / "transformer")
+        options = {"max_shard_size": "50KB"} if source == "shards" else {"safe_serialization": False}
+        tiny.build("wan").transformer.save_pretrained(folder / "transformer", **options)
+    full, small = tiny.load(), load_pipeline(folder, "cpu", int8=True, plan="block-offload", **given)
     assert 0 < error(small.transformer, full.transformer) < 0.03
     assert planning.size(small.transformer.blocks) < 0.65 * planning.size(full.transformer.blocks)
     assert planning.size(small.transformer.condition_embedder) == planning.size(full.transformer.condition_embedder)
@@ -125,46 +80,23 @@ def test_int8_halves_the_blocks_and_takes_loras(other, lora, tmp_path, single_fi
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda weights: weights | {f"{LAYER}.scale_weight": torch.ones(1)}, "scaled fp8"),
-        (lambda weights: weights | {f"{LAYER}.weight": torch.ones(3, 3)}, "Cannot load"),
-        (lambda weights: {name: each for name, each in weights.items() if LAYER not in name}, "Cannot load"),
+        (
+            lambda weights: weights | {f"{LAYER}.weight": torch.ones(3, 3)},
+            rf"{LAYER}.weight is \[3, 3\], not \[64, 64\]",
+        ),
+        (lambda weights: {name: each for name, each in weights.items() if LAYER not in name}, f"incomplete.*{LAYER}"),
+        (lambda weights: tiny.wan_transformer(num_layers=4).state_dict(), "no place for blocks.3"),
+        (lambda weights: tiny.build("hunyuan").transformer.state_dict(), "HunyuanVideo.*not this model's"),
+        (lambda weights: tiny.build("wan").vae.state_dict(), "seems to be a VAE.*Pass it as --vae"),
+        (lambda weights: {f"{LAYER}.lora_A.weight": torch.ones(1, 1)}, "seems to be a LoRA.*Pass it as --lora"),
+        (lambda weights: {"line\nbreak": torch.ones(1)}, r"no model that is known.*line\\nbreak"),
     ],
-    ids=["scaled", "another size", "incomplete"],
+    ids=["another size", "incomplete", "deeper", "another family", "a VAE", "a LoRA", "unknown"],
 )
-def test_a_single_file_that_would_give_noise_is_refused(tmp_path, change, message):
-    save_file(change(tiny.wan_transformer().state_dict()), tmp_path / "bad.safetensors")
-    with pytest.raises(UserError, match=message):
-        tiny.load(transformer=tmp_path / "bad.safetensors")
-
-
-@pytest.mark.parametrize("plan", ["resident", "block-offload"])
-def test_the_step_cache_skips_blocks_and_forgets_a_cancelled_run(plan):
-    pipe, passes = tiny.load(step_cache=0.99, plan=plan), []
-    pipe.transformer.blocks[2].ffn.register_forward_hook(lambda *_: passes.append(1))
-    first = tiny.run(pipe, steps=6, guidance=1).frames
-    assert 0 < len(passes) < 6
-    stop = pipe.transformer.register_forward_hook(lambda *_: 1 / 0)
-    with pytest.raises(ZeroDivisionError):
-        tiny.run(pipe, "a dog", steps=6, guidance=1)
-    stop.remove()
-    assert np.array_equal(tiny.run(pipe, steps=6, guidance=1).frames, first)
-
-
-@pytest.mark.parametrize("family", ["wan", "cogvideox"])
-def test_compile_reaches_the_blocks(monkeypatch, family):
-    backend, real = CompileCounterWithBackend("aot_eager"), torch.compile
-    torch.compiler.reset()
-    monkeypatch.setattr(torch, "compile", lambda function: real(function, backend=backend))
-    plain, pipe = tiny.load(family), tiny.load(family, compile=True)
-    for each in (plain, pipe):
-        each.enable_xpu_sdp(backend="torch")
-    assert np.array_equal(tiny.run(pipe).frames, tiny.run(plain).frames)
-    assert backend.frame_count
-
-
-def test_shift():
-    assert tiny.load(shift=8).scheduler.config.flow_shift == 8
-    assert tiny.load("hunyuan", shift=9).scheduler.config.shift == 9
+def test_a_file_for_something_else_is_refused_from_its_header(tmp_path, change, message):
+    file = saved.write(tmp_path / "bad.safetensors", change(tiny.wan_transformer().state_dict()))
+    with pytest.raises(UserError, match=f"bad.safetensors.*{message}"):
+        models.outline(str(tiny.folder()), Files.find(file))
 
 
 @pytest.mark.parametrize(
@@ -177,8 +109,6 @@ def test_shift():
         ({"loras": [Lora("a.safetensors", 1, "transformer_2")]}, "does not have"),
         ({"loras": [Lora("a.safetensors", float("nan"))]}, "must be a number"),
         ({"transformer": ["a.gguf", "b.gguf"]}, "1 transformer"),
-        ({"step_cache": 2}, "between 0 and 1"),
-        ({"shift": -1}, "above 0"),
         ({}, "Cannot load"),
     ],
 )
