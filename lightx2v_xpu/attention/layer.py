@@ -2,6 +2,8 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Protocol
 
 import torch
@@ -73,6 +75,15 @@ class Layer(LayerState):
             self.precisions[outcome.precision] += 1
             self.density_sum += outcome.density
             self.worst_error = max(self.worst_error, outcome.error)
+
+    @contextmanager
+    def unrecorded(self) -> Iterator[None]:
+        """Leave the calls made within out of the record."""
+        kept = self.calls.copy(), self.precisions.copy(), self.density_sum, self.worst_error
+        try:
+            yield
+        finally:
+            self.calls, self.precisions, self.density_sum, self.worst_error = kept
 
     def note_bypass(self, backend: str, reason: str) -> None:
         """Record a call that never reached the attention layer."""

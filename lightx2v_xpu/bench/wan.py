@@ -1,4 +1,4 @@
-"""Wan 2.1 1.3B's transformer at its real size, with random weights."""
+"""Wan 2.1 at its real sizes, with random weights: built in seconds, and with no download."""
 
 import copy
 import re
@@ -8,12 +8,22 @@ from typing import Any
 
 import torch
 from accelerate import init_empty_weights
-from diffusers import ModelMixin, UniPCMultistepScheduler, WanTransformer3DModel
+from diffusers import AutoencoderKLWan, ModelMixin, UniPCMultistepScheduler, WanTransformer3DModel
+from tokenizers import Tokenizer, models, pre_tokenizers
 from torch import Tensor, nn
+from transformers import PreTrainedTokenizerFast, UMT5Config, UMT5EncoderModel
 
 from lightx2v_xpu.bench.cases import Grid
+from lightx2v_xpu.integration.hooks import Hook, attach
 
 CONFIG = {"num_attention_heads": 12, "attention_head_dim": 128, "ffn_dim": 8960, "text_dim": 4096, "num_layers": 30}
+MODELS: dict[str, dict[str, Any]] = {
+    "1.3b": CONFIG,
+    "14b": CONFIG | {"num_attention_heads": 40, "ffn_dim": 13824, "num_layers": 40},
+    "small": CONFIG | {"num_attention_heads": 1, "ffn_dim": 256, "num_layers": 3, "text_dim": 64},
+}
+UMT5_XXL = {"vocab_size": 256384, "d_model": 4096, "d_kv": 64, "d_ff": 10240, "num_layers": 24, "num_heads": 64}
+UMT5_SMALL = {"vocab_size": 64, "d_model": 64, "d_kv": 8, "d_ff": 64, "num_layers": 2, "num_heads": 2}
 TEXT_TOKENS = 512
 
 Converter = Callable[[str, Tensor], Tensor]
@@ -79,4 +89,42 @@ def substitute(model: Any, q: Tensor, k: Tensor, v: Tensor) -> None:
     model.rope.freqs_sin.zero_()
     for block in model.blocks:
         for module, x in ((block.attn1.norm_q, q), (block.attn1.norm_k, k), (block.attn1.to_v, v)):
-            module.register_forward_hook(lambda *_, x=x: x.flatten(2))
+            attach(module, _Substitute(x.flatten(2)))
+
+
+class _Substitute(Hook):
+    depth = -5
+
+    def __init__(self, x: Tensor) -> None:
+        self.x, self.token = x, torch.zeros(())
+
+    def around(self, module: nn.Module, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        _keep(inner(*args, **kwargs), self.token)
+        return self.x
+
+
+@torch.library.custom_op("lightx2v_xpu::keep", mutates_args=("token",))
+def _keep(x: Tensor, token: Tensor) -> None:
+    """Claims to write to `token`. Without that, the compiler would delete the work that made `x`."""
+
+
+def text_encoder_config(small: bool) -> dict[str, int]:
+    return UMT5_SMALL if small else UMT5_XXL
+
+
+def other_parts(
+    small: bool, device: torch.device, encoder_layers: int | None = None, convert: Converter | None = None
+) -> dict[str, Any]:
+    """Everything but the transformer: the arguments that `WanPipeline` still needs."""
+    config = text_encoder_config(small) | ({"num_layers": encoder_layers} if encoder_layers else {})
+    with torch.device("meta"):
+        encoder = UMT5EncoderModel(UMT5Config(**config))  # type: ignore[arg-type]
+        vae = AutoencoderKLWan(base_dim=4 if small else 96)
+    words = Tokenizer(models.WordLevel({"<pad>": 0, "<unk>": 1, "a": 2, "cat": 3}, unk_token="<unk>"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    return {
+        "tokenizer": PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>"),
+        "text_encoder": fill(encoder, torch.bfloat16, device, convert),
+        "vae": fill(vae, torch.float32, device, convert),
+        "scheduler": scheduler(),
+    }

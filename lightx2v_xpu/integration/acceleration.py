@@ -1,15 +1,16 @@
 """`enable_xpu_acceleration`: every part at once, by a preset."""
 
+from dataclasses import asdict
 from typing import Any
 
 from lightx2v_xpu import presets
-from lightx2v_xpu.integration import switch
+from lightx2v_xpu.integration import decoder, fusion, int8, step_cache, switch
 from lightx2v_xpu.integration.hooks import Hook, attach, detach, find
 from lightx2v_xpu.integration.part import Part
 from lightx2v_xpu.integration.targets import attention_modules, denoisers
 from lightx2v_xpu.presets import Options
 
-PARTS: dict[str, Part] = {}
+PARTS: dict[str, Part] = {"blocks": fusion, "int8": int8, "steps": step_cache, "decoder": decoder}
 """Beside attention, under their names in the report."""
 
 
@@ -57,6 +58,7 @@ def enable_xpu_acceleration(
         part.enable(model_or_pipe, options)
     for model in models:
         attach(model, Accelerated(options))
+    _refit(model_or_pipe)
 
 
 def disable_xpu_acceleration(model_or_pipe: Any) -> None:
@@ -66,9 +68,25 @@ def disable_xpu_acceleration(model_or_pipe: Any) -> None:
     for part in reversed(PARTS.values()):
         part.disable(model_or_pipe)
     switch.disable_xpu_sdp(model_or_pipe)
+    _refit(model_or_pipe)
+
+
+def _refit(model_or_pipe: Any) -> None:
+    """The decode's need for memory has changed, and with it the best plan for a pipeline that `place` has seen."""
+    if placement := vars(model_or_pipe).get("_xpu_placement"):
+        placement.refit(model_or_pipe)
 
 
 def options_of(model_or_pipe: Any) -> Options | None:
     """What `enable_xpu_acceleration` was last given, or None if it is off."""
     marks = (find(model, Accelerated) for model in denoisers(model_or_pipe).values())
     return next((mark.options for mark in marks if mark), None)
+
+
+def acceleration_of(model_or_pipe: Any) -> dict[str, Any] | None:
+    """The arguments of `enable_xpu_acceleration` that repeat the latest video, or None if it is off."""
+    if (options := options_of(model_or_pipe)) is None:
+        return None
+    tolerance, backend = switch.settings_of(model_or_pipe)  # which `enable_xpu_sdp` may have changed since
+    now = {"tolerance": tolerance, "backend": backend, "compile": fusion.ran_compiled(model_or_pipe)}
+    return asdict(options) | now

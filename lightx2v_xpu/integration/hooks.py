@@ -5,7 +5,8 @@ offloaded weights have arrived by then. Hooks follow a module into a copy or a p
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
+from types import MethodType
 from typing import Any, ClassVar
 
 from torch import nn
@@ -72,6 +73,21 @@ def detach_all(root: nn.Module, kind: type[Hook]) -> None:
         detach(module, kind)
 
 
+def names(module: nn.Module) -> list[str]:
+    return sorted(kind.__name__ for kind in vars(module).get(HOOKS, ()))
+
+
+def watched_by_others(module: nn.Module) -> bool:
+    """Whether torch calls a forward hook for `module` that is not one of these."""
+    return any(not isinstance(getattr(hook, "__self__", None), Hook) for hook in private.forward_hooks(module))
+
+
+def wrapped_by_others(module: nn.Module) -> bool:
+    forward = vars(module).get("forward")
+    ours = isinstance(getattr(forward, "__self__", None), _Chain)
+    return not (forward is None or ours or forward == _own(module, "forward"))
+
+
 class _Chain:
     """Takes the place of a module's own method, wherever other libraries' wrappers keep that."""
 
@@ -80,21 +96,32 @@ class _Chain:
         self.hooks: list[Hook] = []
         own = _own(module, method)
         places = _holding(module, method, own)
-        self.__wrapped__ = own if places else getattr(module, method)  # which unknown code may have wrapped
+        self.inner = own if places else getattr(module, method)  # which unknown code may have wrapped
+        # Dynamo would tie its code to one instance of any other callable, and a closure would not follow a copy.
+        self.entry = MethodType(_with_signature_of(getattr(type(module), method)), self)
         for holder, key in places or [(vars(module), method)]:
-            holder[key] = self
+            holder[key] = self.entry
 
     def remove(self, method: str) -> None:
-        for holder, key in _holding(self.module, method, self):
-            holder[key] = self.__wrapped__
+        for holder, key in _holding(self.module, method, self.entry):
+            holder[key] = self.inner
         if vars(self.module).get(method) == _own(self.module, method):
             del vars(self.module)[method]
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        call = self.__wrapped__
+    def call(self, /, *args: Any, **kwargs: Any) -> Any:
+        call = self.inner
         for hook in self.hooks:
             call = partial(hook.around, self.module, call)
         return call(*args, **kwargs)
+
+
+@cache
+def _with_signature_of(function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(chain: _Chain, /, *args: Any, **kwargs: Any) -> Any:  # A pickle looks this name up on the chain.
+        return chain.call(*args, **kwargs)
+
+    vars(call)["__wrapped__"] = function
+    return call
 
 
 def _own(module: nn.Module, method: str) -> Callable[..., Any]:

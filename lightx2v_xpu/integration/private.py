@@ -12,13 +12,18 @@ from torch import Tensor, nn
 from torch._dynamo.eval_frame import set_code_exec_strategy
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
+from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree
 
 # Modes are handed this function even where another library has replaced the public name.
 SDPA = torch._C._nn.scaled_dot_product_attention
 
 # Within a checkpoint Dynamo refuses all side effects, and takes entering a mode for one even if it is left again.
 allowing_modes_in_checkpoints = _disable_side_effect_safety_checks_for_current_subtracer
+
+leaves = _pytree.tree_leaves
+default_compiler_folder = default_cache_dir
 
 # LTX-2's plan leaves the RoPE of its audio-video attention whole, so its first forward fails on any back end.
 BROKEN_PLANS = ("LTX2VideoTransformer3DModel",)
@@ -38,6 +43,20 @@ def wrapped_forwards(module: nn.Module) -> list[tuple[dict[str, Any], str]]:
     references = getattr(vars(module).get("_diffusers_hook"), "_fn_refs", ())
     kept = [(vars(reference), key) for reference in references for key in ("forward", "original_forward")]
     return [(vars(module), "_old_forward"), *kept]
+
+
+def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    shared = nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks
+    return [hook for hooks in (*shared, module._forward_pre_hooks, module._forward_hooks) for hook in hooks.values()]
+
+
+def guarding_hooks() -> Any:
+    """A context for compiled calls. Without it, code compiled for a module with no hooks also serves one with some."""
+    return torch._dynamo.config.patch(skip_nnmodule_hook_guards=False)
+
+
+def cloned[T](tree: T) -> T:
+    return _pytree.tree_map_only(Tensor, torch._prims_common.clone_preserve_strides, tree)
 
 
 def can_split(model: nn.Module) -> bool:

@@ -23,6 +23,12 @@ def attention_modules(model: nn.Module) -> dict[str, Any]:
     return {name: module for name, module in model.named_modules() if callable(getattr(module, "processor", None))}
 
 
+def repeated_blocks(model: nn.Module) -> list[nn.Module]:
+    """The members of the model's own lists that hold attention. Several families do not name their blocks."""
+    lists = (child for child in model.children() if isinstance(child, nn.ModuleList))
+    return [block for blocks in lists for block in blocks if attention_modules(block)]
+
+
 def _unwrapped(module: nn.Module) -> nn.Module:
     """The diffusers model inside torch.compile's, PEFT's or DistributedDataParallel's wrapper."""
     inner = module

@@ -9,7 +9,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightx2v_xpu import enable_xpu_sdp, report
-from lightx2v_xpu.attention.approx import limits
 from lightx2v_xpu.attention.layer_state import Budget
 from lightx2v_xpu.integration import running, watch
 from lightx2v_xpu.integration.hooks import find
@@ -64,10 +63,8 @@ def test_text_stays_exact_around_a_video_of_unknown_shape(budgets):
 
 
 @pytest.mark.parametrize("family", ["cogvideox", "hunyuan"])
-def test_a_joint_sequence_spends_its_budget_on_the_video_alone(family, monkeypatch):
+def test_a_joint_sequence_spends_its_budget_on_the_video_alone(family, small_calls_gain):
     """The layer's own processor, given tokens that attend to their neighbours in the video."""
-    monkeypatch.setattr(limits, "MIN_TOKENS", 256)
-    monkeypatch.setattr(limits, "MIN_TOKENS_BY_KERNEL", {})
     grid, tiny = (4, 16, 32), build(family)
     attention = next(module for name, module in attention_modules(tiny.model).items() if name.startswith("transformer"))
     for suffix in ("weight", "bias"):
@@ -153,6 +150,18 @@ def test_copies_and_siblings_of_a_pipeline(spent):
     spent(pipe, 2)
     for other in (copy.deepcopy(pipe), diffusers.WanPipeline(**pipe.components)):
         assert spent(other, 8) == EIGHT
+
+
+def test_steps_are_those_of_the_running_pipelines_scheduler(spent):
+    pipe = enabled()
+    other = diffusers.WanPipeline(**pipe.components | {"scheduler": copy.deepcopy(pipe.scheduler)})
+    other.enable_xpu_sdp(tolerance=0.05, backend="cpu")
+    assert spent(pipe, 8) == EIGHT
+    assert spent(other, 4) == [0, 1, 1, 1]
+    assert spent(pipe, 8) == EIGHT
+    duplicate = copy.deepcopy(pipe)
+    duplicate.scheduler = type(pipe.scheduler).from_config(pipe.scheduler.config)
+    assert spent(duplicate, 12) == [0] * 3 + [1] * 9
 
 
 class Pipeline:
