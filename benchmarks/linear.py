@@ -6,6 +6,7 @@ Usage: python benchmarks/linear.py speed [--device cuda] [--tokens 32760]
 
 import argparse
 import copy
+import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
 from pydoc_data.topics import topics
@@ -18,10 +19,11 @@ from torch import Tensor, nn
 
 from lightx2v_xpu.choice.timing import Rival, race
 from lightx2v_xpu.linear import Stored, adopt, dispatch, products, quantise
-from lightx2v_xpu.linear.int8 import ERROR_LIMIT, Int8State, Siblings
+from lightx2v_xpu.linear.int8 import ERROR_LIMIT, GAP, Int8State, Siblings
 
 WAN = {"1.3B": (1536, 8960), "14B": (5120, 13824)}
 FORMS = ("bf16", "int8", "fp8 with a LoRA")
+ROUNDS = 3
 TRAINED = {"dinov2": "facebook/dinov2-small", "gpt2": "openai-community/gpt2"}
 
 
@@ -57,15 +59,21 @@ def in_form(layer: nn.Linear, form: str) -> nn.Linear:
     return stored
 
 
-def calls(case: Case, x: Tensor, form: str, kernel: str, gelu: bool) -> dict[str, Callable[[], object]]:
-    """Ours is the layer's whole call: rounding the input and the weight, and measuring its error now and then."""
+def calls(case: Case, x: Tensor, form: str, name: str, gelu: bool) -> dict[str, Callable[[], object]]:
+    """Both of ours round the input, and prepare the weight. The layer also measures its error, now and then."""
     layers = [nn.Linear(case.inputs, case.outputs, device=x.device, dtype=x.dtype) for _ in range(case.sharing)]
-    states = [Int8State(in_form(layer, form), kernel=kernel) for layer in layers]
+    states, kernel = [Int8State(in_form(layer, form), kernel=name) for layer in layers], dispatch.kernel(name)
     if case.sharing > 1:
         Siblings(states)
+
+    def product() -> list[Tensor]:
+        rounded = kernel.round(x)
+        return [products.in_int8(state.layer, kernel, rounded, gelu, x.dtype) for state in states]
+
     return {
         "bf16": lambda: [products.exact(layer, x, gelu) for layer in layers],
-        "int8": lambda: [state.forward(x, gelu) for state in states],
+        "product": product,
+        "layer": lambda: [state.forward(x, gelu) for state in states],
     }
 
 
@@ -75,24 +83,24 @@ def repeat(call: Callable[[], object], times: int) -> None:
 
 
 def speed(device: torch.device, tokens: int, kernel: str, models: list[str], forms: list[str]) -> None:
-    burst, rounds = (1, 3) if device.type == "cpu" else (16, 5)
+    burst = 1 if device.type == "cpu" else GAP
 
-    def ratio(case: Case, form: str, gelu: bool = False) -> float:
+    def gains(case: Case, form: str, gelu: bool = False) -> tuple[float, float]:
         rivals = calls(case, torch.randn(tokens, case.inputs, device=device).bfloat16(), form, kernel, gelu)
         for call in rivals.values():
             call()
-        samples = race({name: Rival(partial(repeat, call, burst)) for name, call in rivals.items()}, device, 0, rounds)
-        stock, ours = (median(samples[name]) / burst * 1e3 for name in rivals)
-        print(f"  {case.name + ' with GELU' * gelu:18s}{stock:9.3f} ms {ours:9.3f} ms {stock / ours:6.2f}x", flush=True)
-        return stock / ours
+        samples = race({name: Rival(partial(repeat, call, burst)) for name, call in rivals.items()}, device, 0, ROUNDS)
+        stock, product, layer = (median(samples[name]) / burst * 1e3 for name in rivals)
+        label = case.name + " with GELU" * gelu
+        print(f"  {label:18s}{stock:9.3f} ms {stock / product:8.2f}x {stock / layer:6.2f}x", flush=True)
+        return stock / product, stock / layer
 
-    for model in models:
-        for form in forms:
-            print(f"Wan {model}, {tokens} tokens, weights in {form}: torch's bf16, then {kernel}'s int8")
-            block = cases(*WAN[model])
-            ratios = [each for case in block for each in [ratio(case, form)] * case.layers]
-            print(f"  Geometric mean over a block's layers: {geometric_mean(ratios):.2f}x")
-            ratio(block[2], form, gelu=True)
+    for form, model in itertools.product(forms, models):
+        print(f"Wan {model}, {tokens} tokens, weights in {form}, {kernel} kernel\n{'bf16':>32s}   product   layer")
+        block = cases(*WAN[model])
+        product, layer = zip(*(each for case in block for each in [gains(case, form)] * case.layers), strict=True)
+        print(f"  {'geometric mean':30s} {geometric_mean(product):8.2f}x {geometric_mean(layer):6.2f}x")
+        gains(block[2], form, gelu=True)
 
 
 class Measured(NamedTuple):

@@ -1,4 +1,4 @@
-"""The int8 kernel for a kind of call, as `choice` finds it: checked against the reference, and raced against 16 bits."""
+"""The int8 kernel for a kind of call, as `choice` finds it: checked, and raced against the exact product."""
 
 from collections.abc import Iterator, Sequence
 from functools import cache, partial
@@ -11,8 +11,7 @@ from torch import Tensor, nn
 from lightx2v_xpu import choice
 from lightx2v_xpu.backends.contract import DTYPES
 from lightx2v_xpu.backends.int8 import Int8Backend, Reference, Rounded
-from lightx2v_xpu.choice import TORCH, Choice, Operation, Standings
-from lightx2v_xpu.choice.chooser import Trial
+from lightx2v_xpu.choice import TORCH, Choice, Operation, Standings, Trial
 from lightx2v_xpu.choice.contest import contest
 from lightx2v_xpu.choice.timing import wait
 from lightx2v_xpu.linear import products

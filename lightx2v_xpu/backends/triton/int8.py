@@ -1,7 +1,8 @@
 """The `triton` int8 product: tile shapes for each kind of GPU, and the launches."""
 
 import contextvars
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Hashable
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -14,30 +15,32 @@ from lightx2v_xpu.backends.triton.gpu import gpu, missing
 ALIGNMENT = 16
 
 
+class Schedule(NamedTuple):
+    warps: int
+    stages: int
+    resident: int = 0
+    """The programs on each multiprocessor, which share out the tiles. 0 gives each tile a program."""
+
+
 class Tiling(NamedTuple):
     m: int
     n: int
     k: int
-    warps: int
-    stages: int
-    band: int = 8
-    halves: bool = False
-    host: bool = False
-    resident: int = 0
-    flatten: bool = False
-    specialise: bool = False
-    ctas: int = 1
+    band: int
+    halves: bool
+    product: Schedule
+    lines: int
+    rounding: Schedule
 
 
-def tiling(family: str, n: int, k: int, gelu: bool) -> Tiling:
-    """A fixed table rather than an autotuner, so that a new shape costs no tuning."""
-    if family == "hopper":
-        return Tiling(128, 128, 128, 4, 3, host=True)
-    return Tiling(256, 256, 64, 32, 3, band=4) if family == "xmx" else Tiling(128, 128, 64, 4, 3)
+# A fixed table rather than an autotuner, so that a new shape costs no tuning.
+TILINGS = {
+    "hopper": Tiling(128, 128, 128, 8, True, Schedule(4, 3, 2), 64, Schedule(4, 3, 2)),
+    "xmx": Tiling(256, 256, 64, 4, False, Schedule(32, 3), 64, Schedule(16, 1)),
+    "other": Tiling(128, 128, 64, 8, False, Schedule(4, 3), 64, Schedule(4, 1)),
+}
 
-
-def rounding(family: str, k: int) -> tuple[int, int, int, int]:
-    return 16384, 4, 0, 1
+_compiled: dict[Hashable, Any] = {}
 
 
 class TritonInt8(Int8Backend):
@@ -47,57 +50,61 @@ class TritonInt8(Int8Backend):
         return missing(device) or ("Triton uses no XMX on this GPU" if gpu(device).family == "simd8" else None)
 
     def round(self, x: Tensor, peak: float = PEAK) -> Rounded:
-        from lightx2v_xpu.backends.triton.kernels.int8 import round_rows
-
-        x, (m, k) = readable(x, ALIGNMENT), x.shape
-        family, _, options = gpu(x.device)
-        group = group_size(k)
-        span = power_of_two(k // group)
-        elements, warps, resident, stages = rounding(family, k)
-        rows = max(elements // (span * group), count_blocks(16, span))
+        x, (m, k), device = readable(x, ALIGNMENT), x.shape, x.device
+        tile, group = _tiling(device), group_size(k)
+        lines = max(tile.lines, power_of_two(k // group))
+        schedule = tile.rounding if lines == tile.lines else Schedule(2 * tile.rounding.warps, 1)
         out = Rounded(x.new_empty(m, k, dtype=torch.int8), x.new_empty(m, dtype=torch.float32))
-        with _on(x.device):
-            round_rows[(min(count_blocks(m, rows), 132 * resident or m),)](
-                x, hadamard(K_STEP, x.dtype, x.device), *out, m, x.stride(0), peak,
-                K=k, GROUP=group, SPAN=span, ROWS=rows, LOOP=resident > 0, num_warps=warps, num_stages=stages, **options,
-            )  # fmt: skip
+        rotation, stride, rows = hadamard(K_STEP, x.dtype, device), x.stride(0), lines * group // k
+        arguments = x, rotation, *out, m, stride, float(peak), k, group, lines, power_of_two(rows)
+        _launch("round_rows", (x.dtype, k, stride, lines), schedule, count_blocks(m, rows), arguments)
         return out
 
     def multiply(self, x: Rounded, w: Rounded, bias: Tensor | None, gelu: bool, dtype: torch.dtype) -> Tensor:
-        (m, k), n, device = x.values.shape, len(w.values), x.values.device
-        out = x.values.new_empty(m, n, dtype=dtype)
-        share = count_blocks(int(gpu(device).launch_flops / (2 * n * k)) + 1, 256) * 256
+        (m, k), n, device = x.values.shape, w.values.shape[0], x.values.device
+        tile, out = _tiling(device), x.values.new_empty(m, n, dtype=dtype)
+        bias = None if bias is None else readable(bias, ALIGNMENT)
+        share = count_blocks(int(gpu(device).launch_flops / (2 * n * k)) + 1, tile.m) * tile.m
         pieces = [(*x, out)] if m <= share else zip(*(each.split(share) for each in (*x, out)), strict=True)
-        with _on(device):
-            for values, scales, part in pieces:
-                # Triton keeps its scratch allocator in a context variable; ours must not replace the user's.
-                contextvars.copy_context().run(_multiply, Rounded(values, scales), w, bias, gelu, part)
+        for values, scales, part in pieces:
+            rows = part.shape[0]
+            arguments = values, w.values, part, scales, w.scales, bias, rows, n, k, gelu, *tile[:5]
+            tiles = count_blocks(rows, tile.m) * count_blocks(n, tile.n)
+            _launch("multiply", (dtype, bias is None, gelu, tile), tile.product, tiles, arguments)
         return out
 
 
-def _multiply(x: Rounded, w: Rounded, bias: Tensor | None, gelu: bool, out: Tensor) -> None:
+def _tiling(device: torch.device) -> Tiling:
+    return TILINGS.get(gpu(device).family, TILINGS["other"])
+
+
+def _launch(name: str, build: Hashable, schedule: Schedule, tiles: int, arguments: tuple[Any, ...]) -> None:
+    """`build` tells apart whatever Triton specialises on, beyond the alignments that the contract promises."""
+    device = arguments[0].device
+    grid = (min(tiles, schedule.resident * _multiprocessors(device) or tiles), 1, 1)
+    # Triton keeps its scratch allocator in a context variable; ours must not replace the user's.
+    run = contextvars.copy_context().run
+    if device.type == "cpu" or device.index == torch.accelerator.current_device_index():
+        return run(_run, name, build, schedule, grid, arguments)
+    with torch.accelerator.device_index(device.index):
+        return run(_run, name, build, schedule, grid, arguments)
+
+
+def _run(name: str, build: Hashable, schedule: Schedule, grid: tuple[int, ...], arguments: tuple[Any, ...]) -> None:
+    """A small layer's kernels take no longer than Triton's search for their builds, so those are kept here."""
     import triton
-    from triton.tools.tensor_descriptor import TensorDescriptor
 
-    from lightx2v_xpu.backends.triton.kernels.int8 import multiply
+    first = arguments[0]
+    triton.set_allocator(lambda size, _alignment, _stream: first.new_empty(size, dtype=torch.int8))
+    if compiled := _compiled.get(key := (name, build, schedule, first.device)):
+        compiled[grid](*arguments)
+        return
+    from lightx2v_xpu.backends.triton.kernels import int8
 
-    (m, k), n = x.values.shape, len(w.values)
-    family, _, options = gpu(out.device)
-    tile = tiling(family, n, k, gelu)
-    matrices: list[Any] = [x.values, w.values, out]
-    if tile.host:
-        blocks = [tile.m, tile.k], [tile.n, tile.k], [tile.m, tile.n // 2 if tile.halves else tile.n]
-        matrices = list(map(TensorDescriptor.from_tensor, matrices, blocks))
-    else:
-        triton.set_allocator(lambda size, _alignment, _stream: x.values.new_empty(size))
-    tiles = count_blocks(m, tile.m) * count_blocks(n, tile.n)
-    multiply[(min(tiles, 132 * tile.resident // tile.ctas or tiles),)](
-        *matrices, x.scales, w.scales, bias, m, n, k, GELU=gelu,
-        BLOCK_M=tile.m, BLOCK_N=tile.n, BLOCK_K=tile.k, BAND=tile.band, HALVES=tile.halves,
-        HOST=tile.host, LOOP=tile.resident > 0, FLATTEN=tile.flatten, SPECIALISE=tile.specialise,
-        num_warps=tile.warps, num_stages=tile.stages, num_ctas=tile.ctas, **options,
-    )  # fmt: skip
+    options = {"num_warps": schedule.warps, "num_stages": schedule.stages} | gpu(first.device).options
+    _compiled[key] = getattr(int8, name)[grid](*arguments, **options)  # None from the interpreter
 
 
-def _on(device: torch.device) -> AbstractContextManager[Any]:
-    return nullcontext() if device.type == "cpu" else torch.accelerator.device_index(device.index)
+@cache
+def _multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
