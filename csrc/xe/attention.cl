@@ -1,5 +1,5 @@
 // Flash attention on the XMX engines.
-// backends/xe/variants.py defines LANES, PAIRED, HEAD_DIM, OUT_DIM, BF16 and INT8.
+// backends/xe/modules.py defines HEAD_DIM, OUT_DIM and INT8.
 //
 // A work-group takes one block of 128 queries of one head. It fetches keys in steps of 32, and scores them
 // in tiles of 16. Scores are computed transposed, K times Q, so that each lane holds one query: its row of
@@ -9,7 +9,7 @@
 // score of the row, and checks that the weights stayed small. If they did not, and wherever a mask applies,
 // the careful path applies the mask, raises the shift and rescales the output.
 //
-// simd16.h and simd8.h bring K and V to the engines, and lay the output out. Both define:
+// attention_simd16.h and attention_simd8.h bring K and V to the engines, and lay the output out. Both define:
 //   RUN_TILES                  how many tiles' weights multiply V at once
 //   Shared, Stream             local memory, and a sub-group's view of it and of K and V
 //   open_stream, has_work      set a Stream up; whether the sub-group takes part in the products
@@ -20,11 +20,11 @@
 //   set_weights, accumulate    collect a run's weights; add their product with V to the output
 //   rescale, store             multiply each query's output by its lane's factor; and write it out
 
-#include "common.h"
+#include "attention.h"
 #if LANES == 16
-#include "simd16.h"
+#include "attention_simd16.h"
 #else
-#include "simd8.h"
+#include "attention_simd8.h"
 #endif
 
 // A run of one tile leaves its scores in registers, so the careful path then needs no product of its own.
@@ -175,7 +175,7 @@ INLINE void attend_run(Rows* rows, const Stream* stream, Tile run, const Mask* m
   accumulate(&rows->output, stream, run, rows->weights);
 }
 
-// Strides are in bytes. A pointer that is not used may be anything.
+// Strides are in bytes. A pointer that is not used may be null.
 __attribute__((intel_reqd_sub_group_size(LANES), reqd_work_group_size(QUERY_BLOCK, 1, 1)))
 kernel void attention(const global char* q, const global char* k, const global char* v, global char* out,
                       global float* lse, const global char* mask_base, const global int* index,
@@ -185,8 +185,8 @@ kernel void attention(const global char* q, const global char* k, const global c
                       long mask_b, long mask_h, long mask_m, long mask_n,
                       long index_b, long index_h, long index_m, long counts_b, long counts_h, long counts_m,
                       int k_pitch, int v_pitch, int qk_bytes, int v_bytes, int queries, int keys, int heads,
-                      int kv_heads, int mask_kind, int causal, int listed, int has_key_end, int first_group,
-                      float scale) {
+                      int kv_heads, int mask_kind, int causal, int listed, int has_key_end, float scale,
+                      int first_group) {
   local Shared shared __attribute__((aligned(64)));
 
   // Neighbouring groups share K and V, and under the causal rule the longest start first.
@@ -198,7 +198,7 @@ kernel void attention(const global char* q, const global char* k, const global c
   int first_query = block * QUERY_BLOCK, first_m = first_query + SUB_GROUP * LANES;
   int m = min(first_m + LANE, queries - 1);  // spare lanes repeat the last query
 
-  // The counts go through local memory: see simd8.h. They borrow it, since more would fit fewer work-groups.
+  // The counts go through local memory: see pairs.h. They borrow it, since more would fit fewer work-groups.
   local int2* steps = (local int2*)&shared;
   if (get_local_id(0) == 0 && listed) {
     *steps = vload2(0, counts + (b * counts_b + h * counts_h + block * counts_m) / sizeof(int)) * STEPS_PER_BLOCK;

@@ -96,6 +96,19 @@ BUILTIN void intel_sub_group_2d_block_read_16b_16r16x2c(SURFACE, private ushort*
   LOOP(block, 2) LOOP(row, 16) destination[16 * block + row] = READ(block, row);
 }
 
+BUILTIN void intel_sub_group_2d_block_read_16b_32r16x2c(SURFACE, private ushort* destination) {
+  LOOP(block, 2) LOOP(row, 32) destination[32 * block + row] = READ(block, row);
+}
+
+// Here a lane has one row of the block, and x counts words.
+BUILTIN void intel_sub_group_2d_block_read_transpose_32b_16r8x1c(SURFACE, private uint* destination) {
+  const global uint* row = (const global uint*)((global char*)base + (long)(coord.y + SELF) * pitch);
+  LOOP(j, 8) {
+    bool inside = (uint)(coord.x + j) < width / 4 && (uint)(coord.y + SELF) < height;
+    destination[j] = !IS_LEGAL ? POISON : inside ? row[coord.x + j] : 0;
+  }
+}
+
 BUILTIN void intel_sub_group_2d_block_read_transform_16b_32r16x2c(SURFACE, private uint* destination) {
   LOOP(block, 2) LOOP(j, 16) destination[16 * block + j] = READ(block, 2 * j) | READ(block, 2 * j + 1) << 16;
 }
@@ -104,6 +117,7 @@ BUILTIN void intel_sub_group_2d_block_write_16b_8r16x1c(SURFACE, private ushort*
   LOOP(row, 8) if (IS_INSIDE(0, row)) ELEMENT(0, row) = IS_LEGAL ? value[row] : POISON;
 }
 
+BUILTIN void intel_sub_group_2d_block_prefetch_16b_16r16x2c(SURFACE) {}
 BUILTIN void intel_sub_group_2d_block_prefetch_16b_32r16x2c(SURFACE) {}
 #endif
 

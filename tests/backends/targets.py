@@ -63,6 +63,13 @@ def _variants():
         yield f"{name}-{(GPU or CPU).type}", backends.get(name), GPU or CPU
 
 
+def xe_kernels(launcher):
+    """(label, kernel, device, dtypes) of an xe launcher's twins, and of the GPU if it is Intel's."""
+    yield from ((f"xe-{family.name}-twin", launcher(family), CPU, DTYPES) for family in xe.FAMILIES)
+    if GPU and GPU.type == "xpu":
+        yield "xe-xpu", launcher(), GPU, DTYPES
+
+
 def all_targets():
     for label, backend, device in _variants():
         for dtype in DTYPES:

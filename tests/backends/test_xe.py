@@ -1,6 +1,7 @@
-"""What the xe back end does on the host. The kernel itself is in test_kernels.py and test_xe_binary.py."""
+"""What the xe back end does on the host. The kernels are in test_kernels.py and test_int8.py."""
 
-from types import SimpleNamespace
+import re
+from ctypes import c_float, c_int32, c_int64, c_void_p
 from unittest import mock
 
 import pytest
@@ -10,13 +11,15 @@ from hypothesis import strategies as st
 
 from lightx2v_xpu import sdp
 from lightx2v_xpu.backends.contract import QUERY_BLOCK, BlockList, Call
-from lightx2v_xpu.backends.xe import FAMILIES, XeBackend, builds, engine, gpu, launcher, twin
-from lightx2v_xpu.backends.xe.backend import MAX_EXTENT, in_rows
-from lightx2v_xpu.backends.xe.variants import SIMD8, SIMD8_PAIRED, SIMD16, VARIANTS
+from lightx2v_xpu.backends.int8 import Reference
+from lightx2v_xpu.backends.xe import FAMILIES, XeBackend, XeLinear, builds, engine, twin
+from lightx2v_xpu.backends.xe.attention import MAX_EXTENT, in_rows
+from lightx2v_xpu.backends.xe.modules import SIMD8, SIMD16
+from lightx2v_xpu.backends.xe.signature import Signature
 from lightx2v_xpu.cache import FOLDER_VARIABLE
 from tests.backends.targets import CPU, Target
+from tools.xe import BY_NAME
 
-XPU = torch.device("xpu", 0)
 needs_twin = pytest.mark.skipif(bool(twin.missing()), reason=str(twin.missing()))
 
 
@@ -54,11 +57,11 @@ def test_too_many_keys_are_refused_before_anything_is_copied():
         XeBackend().run(Call(q, k, k, 1.0))
 
 
-@given(st.integers(1, 10**5), st.integers(2**21, 2**36), st.sampled_from(VARIANTS), st.integers(16, 1024))
-def test_launches_cover_each_group_once(groups, flop, variant, vector_engines):
-    parts = engine.launches(groups, flop, variant, vector_engines)
+@given(st.integers(1, 10**8), st.integers(2**10, 2**30), st.sampled_from([64, 128, 512]), st.integers(16, 1024))
+def test_launches_cover_each_group_once(groups, flop, size, vector_engines):
+    parts = engine.launches(groups, flop, size, 16, vector_engines)
     assert [part.start for part in parts] + [groups] == [0] + [part.stop for part in parts]
-    assert all(0 < len(part) * QUERY_BLOCK < 2**31 for part in parts)
+    assert all(0 < len(part) * size < 2**31 for part in parts)
 
 
 def planned_flop(call, vector_engines):
@@ -66,8 +69,8 @@ def planned_flop(call, vector_engines):
     backend, planner = XeBackend(), mock.Mock()
     with mock.patch.object(backend, "engine", return_value=planner):
         backend.run(call)
-    variant, groups, flop, _ = planner.run.call_args.args
-    return [len(part) * flop for part in engine.launches(groups, flop, variant, vector_engines)]
+    _, groups, flop, _ = planner.run.call_args.args
+    return [len(part) * flop for part in engine.launches(groups, flop, QUERY_BLOCK, 16, vector_engines)]
 
 
 @pytest.mark.parametrize("vector_engines", [64, 160, 512])
@@ -92,80 +95,60 @@ def test_a_split_call_gives_the_same_bits(family):
     whole = target.check(q, k, v)
     with (
         mock.patch.object(engine, "FLOP_PER_VECTOR_ENGINE", 1),
-        mock.patch.object(launcher.Launcher, "launch", autospec=True, side_effect=launcher.Launcher.launch) as launch,
+        mock.patch.object(twin.Twin, "submit", autospec=True, side_effect=twin.Twin.submit) as submit,
     ):
         assert torch.equal(target.sdp(q, k, v), whole)
-    assert launch.call_count > 2
+    assert len(submit.call_args.args[3]) > 2
 
 
-def intel_gpu(architecture, xmx=False, block_io=False, lanes=16):
-    properties = SimpleNamespace(
-        architecture=architecture,
-        has_subgroup_matrix_multiply_accumulate=xmx,
-        has_subgroup_2d_block_io=block_io,
-        sub_group_sizes=[lanes, 32],
-    )
-    return mock.patch.multiple(
-        torch.xpu,
-        is_available=lambda: True,
-        get_device_properties=lambda device: properties,
-        get_device_name=lambda device: "Intel(R) Graphics",
-    )
+SIGNATURE = Signature(64, ("char*", "float*", "short*", "long", "int", "float", "int"))
+ARGUMENTS = [torch.zeros(1).bool(), torch.zeros(1), None, 2**40, -(2**31), 1]
 
 
-UNKNOWN = 0x99 - 256 << 56
-# The numbers are those of SYCL's device_architecture.def.
-GPUS = {
-    "Arc A770": (intel_gpu(0x30DC00800), SIMD8_PAIRED),
-    "Arc A380": (intel_gpu(0x30E000500), SIMD8_PAIRED),
-    "Arrow Lake-H": (intel_gpu(0x312800400), SIMD8),
-    "Data Center Max": (intel_gpu(0x30F000700), SIMD16),
-    "Arc B580": (intel_gpu(0x500400400), SIMD16),
-    "Lunar Lake": (intel_gpu(0x501000400), SIMD16),
-    "Panther Lake": (intel_gpu(0x780000400), SIMD16),
-    "unknown, 16 lanes": (intel_gpu(UNKNOWN, xmx=True, block_io=True), SIMD16),
-    "unknown, 8 lanes": (intel_gpu(UNKNOWN, xmx=True, lanes=8), SIMD8),
-}
-
-
-@pytest.mark.parametrize(("machine", "family"), GPUS.values(), ids=GPUS)
-def test_each_gpu_gets_its_family(machine, family):
-    with machine:
-        assert XeBackend().describe(XPU) == family.name
-
-
-def test_meteor_lake_is_out():
-    with intel_gpu(0x311C00400, lanes=8):
-        assert gpu.missing(XPU) == "Intel(R) Graphics has no XMX engines"
+def test_arguments_take_the_types_that_the_module_declares():
+    rounding = Signature.of(BY_NAME["rounding-vector-bf16"].spirv.read_bytes())
+    assert rounding == (64, ("char*", "char*", "float*", "long", "int", "float", "int"))
+    values = SIGNATURE.values(ARGUMENTS, CPU)
+    assert [type(value) for value in values] == [c_void_p, c_void_p, c_void_p, c_int64, c_int32, c_float]
+    assert [value.value for value in values] == [ARGUMENTS[0].data_ptr(), ARGUMENTS[1].data_ptr(), *ARGUMENTS[2:]]
 
 
 @pytest.mark.parametrize(
-    ("built_with", "installed", "compiler", "advice"),
+    ("place", "wrong"),
     [
-        ("20250101", None, "c++", 'no SYCL runtime: pip install "intel-sycl-rt==2025.*"'),
-        ("20250101", "2026.1.2", "c++", 'needs the 2025 SYCL runtime, not 2026.1.2: pip install "intel-sycl-rt==2025'),
-        ("20260100", "2026.1.2", "no-such-compiler", "no C++ compiler (no-such-compiler)"),
+        (0, torch.zeros(1, device="meta")),
+        (0, 4096),
+        (1, torch.zeros(1).half()),
+        (2, torch.zeros(1)),
+        (3, 2**63),
+        (3, torch.zeros(1).long()),
+        (4, 2**31),
+        (4, 1.0),
+        (4, None),
+        (5, None),
     ],
 )
-def test_what_the_launcher_lacks_is_named(monkeypatch, built_with, installed, compiler, advice):
-    monkeypatch.setattr(torch.version, "xpu", built_with)
-    monkeypatch.setattr(launcher, "version_of", lambda name: installed)
-    monkeypatch.setenv("CXX", compiler)
-    assert advice in launcher.missing.__wrapped__()
+def test_an_argument_that_the_driver_would_misread_is_refused(place, wrong):
+    with pytest.raises(TypeError, match=re.escape(f"the kernel takes {SIGNATURE.parameters[place]}")):
+        SIGNATURE.values([*ARGUMENTS[:place], wrong, *ARGUMENTS[place + 1 :]], CPU)
 
 
 @needs_twin
-def test_a_compiler_error_is_passed_on(tmp_path):
-    (source := tmp_path / "broken.cpp").write_text("#error on purpose\n")
-    with pytest.raises(RuntimeError, match=r"could not build the Xe launcher: .*on purpose"):
-        launcher.Launcher(str(source))
+def test_a_split_product_gives_the_same_bits():
+    """With a whole band of blocks of tokens, and a part of one."""
+    kernel = XeLinear(SIMD8)
+    x, w = (kernel.round(torch.randn(rows, 64).half()) for rows in (1100, 144))
+    whole = kernel.multiply(x, w, None, False, torch.float16)
+    torch.testing.assert_close(whole, Reference().multiply(x, w, None, False, torch.float16))
+    with mock.patch.object(engine, "FLOP_PER_VECTOR_ENGINE", 1):
+        assert torch.equal(kernel.multiply(x, w, None, False, torch.float16), whole)
 
 
 @needs_twin
-def test_a_runtime_error_is_raised_in_python():
-    host = XeBackend().engine(CPU)
-    with pytest.raises(RuntimeError, match="xe_build: "):
-        host.launcher.build(host.queue(), b"not SPIR-V", "")
+def test_a_compiler_error_is_passed_on():
+    broken = mock.Mock(kernel="no_such_file", options=[])
+    with pytest.raises(RuntimeError, match=r"(?s)could not build the twin: .*no_such_file"):
+        XeBackend().engine(CPU).build(broken)
 
 
 @needs_twin
@@ -185,16 +168,14 @@ def test_a_tolerance_is_served_with_int8_and_block_lists():
 def test_a_damaged_build_is_made_again(tmp_path, monkeypatch, damage):
     monkeypatch.setenv(FOLDER_VARIABLE, str(tmp_path))
     build = mock.Mock(return_value=b"library")
-    path = builds.built("a.so", ["2026"], build)
-    assert (builds.built("a.so", ["2026"], build), build.call_count) == (path, 1)
+    assert [builds.built("a.bin", ["2026"], build) for _ in range(2)] == [b"library"] * 2
+    (path,) = tmp_path.glob("xe/*")
     path.write_bytes(damage(path.read_bytes()))
-    assert (builds.contents(builds.built("a.so", ["2026"], build)), build.call_count) == (b"library", 2)
-    assert builds.built("a.so", ["2025"], build) != path
+    assert (builds.built("a.bin", ["2026"], build), build.call_count) == (b"library", 2)
+    assert (builds.built("a.bin", ["2025"], build), build.call_count) == (b"library", 3)
 
 
-def test_a_cache_that_cannot_be_written_costs_one_build(tmp_path, monkeypatch):
+def test_a_cache_that_cannot_be_written_only_costs_the_build(tmp_path, monkeypatch):
     (tmp_path / "file").touch()  # Unlike permissions, this stops root too.
     monkeypatch.setenv(FOLDER_VARIABLE, str(tmp_path / "file"))
-    build = mock.Mock(return_value=b"library")
-    assert [builds.contents(builds.built("b.so", [], build)) for _ in range(2)] == [b"library"] * 2
-    assert build.call_count == 1
+    assert builds.built("b.bin", [], lambda: b"library") == b"library"

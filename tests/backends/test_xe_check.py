@@ -1,10 +1,10 @@
-"""`make xe-check` needs a compiler that CI lacks, so its counting and its limits are tested on a made-up listing."""
+"""`make xe-check` must be able to fail, so its counting and its limits are tested on a made-up listing."""
 
 import pytest
 
+from tools.xe import BY_NAME
 from tools.xe.assembly import usual_path
 from tools.xe.check import EXTENSIONS, measure, products
-from tools.xe.linked import BY_NAME
 from tools.xe.ocloc import Compiled
 
 PRODUCT = "dpas.8x8 (16|M0) r7:f r7:f r228:bf r154.0:bf"
@@ -36,14 +36,22 @@ def test_the_usual_path_does_the_work_and_takes_no_detour():
 @pytest.mark.parametrize(
     ("name", "target", "within", "past", "fault"),
     [
-        ("simd16-bf16-128", "bmg-g21", {"extra": [MOVE] * 251}, {"extra": [MOVE] * 252}, "budget of 4"),
-        ("simd16-bf16-128", "bmg-g31", {"extra": [LOAD] * 18}, {"extra": [LOAD] * 19}, "budget of 0.3"),
-        ("simd8-paired-bf16-128", "dg2", {"extra": [DUMMY] * 507}, {"extra": [DUMMY] * 508}, "budget of 8"),
-        ("simd16-fp16-64", "pvc", {}, {"spill_size": "32"}, "32 bytes spilled"),
-        ("simd16-fp16-64", "pvc", {}, {"grf_count": "128"}, "128 registers"),
-        ("simd16-fp16-64", "pvc", {}, {"unresolved": ["_Z3foo"]}, "unresolved symbol _Z3foo"),
-        ("simd8-paired-fp16-64", "dg2", {}, {"require_disable_eufusion": "true"}, "unfused"),
-        ("simd8-paired-fp16-64", "arl-h", {}, {"lacking": EXTENSIONS[b"_split_matrix_mad_"]}, "the GPU lacks"),
+        ("attention-simd16-bf16-128", "bmg-g21", {"extra": [MOVE] * 251}, {"extra": [MOVE] * 252}, "budget of 4"),
+        ("attention-simd16-bf16-128", "bmg-g31", {"extra": [LOAD] * 18}, {"extra": [LOAD] * 19}, "budget of 0.3"),
+        ("attention-simd8-paired-bf16-128", "dg2", {"extra": [DUMMY] * 507}, {"extra": [DUMMY] * 508}, "budget of 8"),
+        ("product-simd16-fp16", "bmg-g21", {"extra": [MOVE] * 59}, {"extra": [MOVE] * 60}, "budget of 2"),
+        ("rounding-vector-fp16", "dg2", {"grf_count": "128"}, {"private_size": "64"}, "64 bytes spilled"),
+        ("attention-simd16-fp16-64", "pvc", {}, {"spill_size": "32"}, "32 bytes spilled"),
+        ("attention-simd16-fp16-64", "pvc", {}, {"grf_count": "128"}, "128 registers"),
+        ("attention-simd16-fp16-64", "pvc", {}, {"unresolved": ["_Z3foo"]}, "unresolved symbol _Z3foo"),
+        ("attention-simd8-paired-fp16-64", "dg2", {}, {"require_disable_eufusion": "true"}, "unfused"),
+        (
+            "attention-simd8-paired-fp16-64",
+            "arl-h",
+            {},
+            {"lacking": EXTENSIONS[b"_split_matrix_mad_"]},
+            "the GPU lacks",
+        ),
     ],
 )
 def test_each_limit_can_fail(name, target, within, past, fault):

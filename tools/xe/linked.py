@@ -4,72 +4,74 @@ import argparse
 import subprocess
 import sys
 import tempfile
-from ctypes import c_void_p
+from collections.abc import Iterator
+from ctypes import c_size_t, c_void_p
 from functools import cache
+from typing import Any
 
 import torch
 
 from lightx2v_xpu.attention.dispatch import kinds
 from lightx2v_xpu.attention.dispatch.check import ATTENTION
-from lightx2v_xpu.backends.xe import XeBackend, twin
-from lightx2v_xpu.backends.xe.engine import Engine
-from lightx2v_xpu.backends.xe.variants import VARIANTS, Variant
-from tools.xe import spirv
+from lightx2v_xpu.backends.xe import twin
+from lightx2v_xpu.backends.xe.modules import Attention, Module
+from lightx2v_xpu.choice import Operation
+from lightx2v_xpu.linear import dispatch
+from tools.xe import add_selection, launcher_of, selected, spirv
 
-BY_NAME = {variant.name: variant for variant in VARIANTS}
 # Calls that would become instructions again, and software.h's names for them, of the same length.
 RENAMED = {b"intel_sub_group_block_": b"local_sub_group_block_", b"sub_group_barrier": b"lock_step_barrier"}
 
 
-def link(variant: Variant) -> bytes:
+def link(module: Module) -> bytes:
     """Through LLVM, because Debian 12's spirv-link does not know the bfloat16 instructions."""
-    bitcode = subprocess.check_output([spirv.TRANSLATOR, "-r", "--spirv-target-env=CL2.0", variant.spirv, "-o", "-"])
+    bitcode = subprocess.check_output([spirv.TRANSLATOR, "-r", "--spirv-target-env=CL2.0", module.spirv, "-o", "-"])
     for name, in_software in RENAMED.items():
         bitcode = bitcode.replace(name, in_software)
     with tempfile.NamedTemporaryFile(buffering=0) as shipped:
         shipped.write(bitcode)
         with_shipped = ("-Xclang", "-mlink-bitcode-file", "-Xclang", shipped.name)
-        return spirv.translate("software.h", [*variant.options, *with_shipped])
+        return spirv.translate("software.h", [*module.options, *with_shipped])
 
 
 class LinkedTwin(twin.Twin):
-    def build(self, variant: Variant) -> c_void_p:
-        return self.launcher.build(self.queue(), link(variant), "")
-
-
-class LinkedBackend(XeBackend):
-    def engine(self, device: torch.device) -> Engine:
-        return _engine()
+    def build(self, module: Module) -> c_void_p:
+        linked = link(module)
+        return self.load(twin.create("clCreateProgramWithIL", self.context, linked, c_size_t(len(linked))), module)
 
 
 _engine = cache(LinkedTwin)
 
 
-def fault(backend: XeBackend, variant: Variant) -> str | None:
-    """The first failure among the checks that a GPU must pass, with each kind of mask and with block lists."""
-    plain = kinds.Variant(variant.dtype, variant.head_dim, int8=variant.int8)
-    for features in (
-        plain,
-        plain._replace(listed=True),
-        plain._replace(mask=torch.bool),
-        plain._replace(mask=torch.float32, dense=True),
-        plain._replace(mask=variant.dtype, dense=True, causal=True),
-    ):
-        if found := ATTENTION.check(backend, features, torch.device("cpu")).fault:
-            return f"{features}: {found}"
+def checks(module: Module) -> Iterator[tuple[Operation[Any, Any], Any]]:
+    """Those that a GPU must pass, down each path of the module's code."""
+    if isinstance(module, Attention):
+        plain = kinds.Variant(module.dtype, module.head_dim, int8=module.int8)
+        yield ATTENTION, plain
+        yield ATTENTION, plain._replace(listed=True)
+        yield ATTENTION, plain._replace(mask=torch.bool)
+        yield ATTENTION, plain._replace(mask=torch.float32, dense=True)
+        yield ATTENTION, plain._replace(mask=module.dtype, dense=True, causal=True)
+    else:
+        yield from ((dispatch.INT8, dispatch.Variant(module.dtype, inputs)) for inputs in (192, 256))
+
+
+def fault(module: Module) -> str | None:
+    for operation, variant in checks(module):
+        if found := operation.check(launcher_of(module, _engine()), variant, torch.device("cpu")).fault:
+            return f"{variant}: {found}"
     return None
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=BY_NAME, default=BY_NAME, metavar="VARIANT")
-    names = parser.parse_args().only
+    add_selection(parser := argparse.ArgumentParser(description=__doc__))
+    modules = selected(parser.parse_args().only)
     if reason := spirv.missing() or twin.missing():
         sys.exit(reason)
     faults = []
-    for name in names:
-        faults.append(fault(LinkedBackend(BY_NAME[name].family), BY_NAME[name]))
-        print(f"{name:<28}{faults[-1] or 'passed'}", flush=True)
+    for module in modules:
+        faults.append(fault(module))
+        print(f"{module.name:<38}{faults[-1] or 'passed'}", flush=True)
     sys.exit(any(faults))
 
 

@@ -1,20 +1,19 @@
 """Build the shipped SPIR-V from its source."""
 
+import argparse
 import shutil
 import subprocess
 import sys
-from array import array
 from collections.abc import Sequence
 
-from lightx2v_xpu.backends.xe.variants import SOURCES, VARIANTS, Variant
+from lightx2v_xpu.backends.xe.modules import MODULES, SOURCES, Module
+from tools.xe import add_selection, selected
 
 # Debian 12's packages of the same names. Other builds of them may give other bytes.
 CLANG, TRANSLATOR = "clang-15", "llvm-spirv-15"
 # The driver optimises, for the device in hand.
 FRONT_END = ("-target", "spir64", "-c", "-emit-llvm", "-O2", "-Xclang", "-disable-llvm-passes", "-Werror")
 EXTENSIONS = "--spirv-ext=+SPV_INTEL_subgroups,+SPV_INTEL_bfloat16_conversion"
-# From the SPIR-V specification.
-HEADER_WORDS, OP_ENTRY_POINT, OP_DECORATE, USER_SEMANTIC = 5, 15, 71, 5635
 
 
 def missing() -> str | None:
@@ -30,33 +29,20 @@ def translate(source: str, options: Sequence[str]) -> bytes:
     return subprocess.check_output([TRANSLATOR, EXTENSIONS, "-", "-o", "-"], input=bitcode)
 
 
-def build(variant: Variant) -> bytes:
-    return _with_large_register_file(translate("attention.cl", variant.options))
-
-
-def _with_large_register_file(module: bytes) -> bytes:
-    """Ask for it in the module too, since some SYCL runtimes drop build options.
-
-    OpenCL C has an attribute for this, but the translator makes an invalid module of it.
-    """
-    words, at = array("I", module), HEADER_WORDS
-    while (opcode := words[at] % 2**16) != OP_DECORATE:
-        if opcode == OP_ENTRY_POINT:
-            kernel = words[at + 2]
-        at += words[at] >> 16
-    operands = [kernel, USER_SEMANTIC, *array("I", b"num-thread-per-eu 4\0")]
-    words[at:at] = array("I", [(1 + len(operands)) << 16 | OP_DECORATE, *operands])
-    return words.tobytes()
+def build(module: Module) -> bytes:
+    return translate(f"{module.kernel}.cl", module.options)
 
 
 def main() -> None:
+    add_selection(parser := argparse.ArgumentParser(description=__doc__))
+    modules = selected(parser.parse_args().only)
     if reason := missing():
         sys.exit(reason)
-    fresh = {variant.spirv: build(variant) for variant in VARIANTS}
-    for path in set(SOURCES.glob("spirv/*")) - set(fresh):
+    fresh = {module.spirv: build(module) for module in modules}
+    for path in set(SOURCES.glob("spirv/*")) - {module.spirv for module in MODULES}:
         path.unlink()
-    for path, module in fresh.items():
-        path.write_bytes(module)
+    for path, spirv in fresh.items():
+        path.write_bytes(spirv)
     print(f"Built {len(fresh)} SPIR-V modules")
 
 

@@ -1,6 +1,7 @@
-"""The kernel for Intel GPUs with XMX engines, and its software twin for CPUs. The kernel is in csrc/xe."""
+"""The kernels for Intel GPUs with XMX engines, and their software twin for CPUs. See csrc/xe/README.md."""
 
-from lightx2v_xpu.backends.xe.backend import XeBackend
-from lightx2v_xpu.backends.xe.variants import FAMILIES
+from lightx2v_xpu.backends.xe.attention import XeBackend
+from lightx2v_xpu.backends.xe.linear import XeLinear
+from lightx2v_xpu.backends.xe.modules import FAMILIES
 
-__all__ = ["FAMILIES", "XeBackend"]
+__all__ = ["FAMILIES", "XeBackend", "XeLinear"]

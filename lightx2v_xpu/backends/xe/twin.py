@@ -1,73 +1,117 @@
-"""Runs the kernel's source on the CPU, with software in place of the hardware's built-ins. It is for tests."""
+"""Runs the kernels' source on the CPU, with software in place of the hardware's built-ins. It is for tests.
+
+It calls Intel's OpenCL runtime for CPUs directly, so that needs no registering. Numbers are those of OpenCL's cl.h.
+"""
 
 import ctypes
 import logging
-import os
 import platform
 import sys
-from ctypes import c_size_t, c_void_p
+from collections.abc import Sequence
+from ctypes import byref, c_char_p, c_int32, c_size_t, c_uint64, c_void_p, sizeof
+from functools import cache
+from importlib import metadata
+from typing import Any
 
 import torch
 
-from lightx2v_xpu.backends.xe import builds, launcher
+from lightx2v_xpu.backends.xe import builds
 from lightx2v_xpu.backends.xe.engine import Engine
-from lightx2v_xpu.backends.xe.launcher import Arguments
-from lightx2v_xpu.backends.xe.variants import SOURCES, Variant
+from lightx2v_xpu.backends.xe.modules import SOURCES, Module
+from lightx2v_xpu.backends.xe.signature import Value
 
 logger = logging.getLogger(__name__)
 
 OPENCL = "intel-opencl-rt"
-REGISTRY = "OCL_ICD_FILENAMES"  # pip does not register the runtime with OpenCL
 VECTOR_ENGINES = 16  # only sets the length of a launch
+DEVICE_TYPE_CPU, PROGRAM_BINARY_SIZES, PROGRAM_BINARIES, PROGRAM_BUILD_LOG = 2, 0x1165, 0x1166, 0x1183
+LONGEST_LOG = 2**20
 
 
+@cache
 def missing() -> str | None:
     if (sys.platform, platform.machine()) != ("linux", "x86_64"):
         return "on a CPU, xe runs a software twin, which needs Linux on x86-64"
-    if launcher.version_of(OPENCL) is None:
-        return f"on a CPU, xe runs a software twin, which needs the dev extra: pip install {launcher.SYCL} {OPENCL}"
-    if torch.version.xpu and not is_registered():  # torch has listed the devices by now, for good
-        return f"on a CPU, xe runs a software twin: beside an XPU torch, start Python with {REGISTRY}={runtime()}"
-    return launcher.missing()
+    if not any(metadata.distributions(name=OPENCL)):
+        return f"on a CPU, xe runs a software twin, which needs the dev extra: pip install {OPENCL}"
+    return None
 
 
 def runtime() -> str:
-    return str(launcher.file_of(OPENCL, "libintelocl.so"))
+    return next(str(file.locate()) for file in metadata.files(OPENCL) or () if file.name == "libintelocl.so")
 
 
-def is_registered() -> bool:
-    return runtime() in os.environ.get(REGISTRY, "").split(os.pathsep)
+@cache
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL(runtime())
+
+
+def call(name: str, *arguments: Any) -> None:
+    if status := getattr(_library(), name)(*arguments):
+        raise RuntimeError(f"OpenCL's {name} failed with error {status}")
+
+
+def create(name: str, *arguments: Any) -> c_void_p:
+    """Call a function that returns a new object, and whose last parameter receives its status."""
+    function = getattr(_library(), name)
+    function.restype = c_void_p
+    if created := function(*arguments, byref(status := c_int32())):
+        return c_void_p(created)
+    raise RuntimeError(f"OpenCL's {name} failed with error {status.value}")
 
 
 class Twin(Engine):
-    def __init__(self) -> None:
-        loader = launcher.file_of(OPENCL, "libOpenCL.so.1")
-        super().__init__(launcher.Launcher("twin.cpp", [loader]), VECTOR_ENGINES)
-        if not is_registered():
-            os.environ[REGISTRY] = os.pathsep.join(filter(None, [os.environ.get(REGISTRY), runtime()]))
-        self._queue = self.launcher.create("twin_queue")
+    def __init__(self, context: c_void_p | None = None) -> None:
+        super().__init__(torch.device("cpu"), VECTOR_ENGINES)
+        call("clGetPlatformIDs", 1, byref(opencl := c_void_p()), None)
+        self._cpu = c_void_p()
+        call("clGetDeviceIDs", opencl, c_uint64(DEVICE_TYPE_CPU), 1, byref(self._cpu), None)
+        self.context = context or create("clCreateContext", None, 1, byref(self._cpu), None, None)
+        self.queue = create("clCreateCommandQueueWithProperties", self.context, self._cpu, None)
 
-    def queue(self) -> c_void_p:
-        return self._queue
-
-    def build(self, variant: Variant) -> c_void_p:
-        options = " ".join([*variant.options, "-DTWIN"])
+    def build(self, module: Module) -> c_void_p:
+        options = " ".join([*module.options, "-DTWIN"])
 
         def compile_source() -> bytes:
-            logger.info("Compiling the Xe kernel's twin, %s, once", variant.name)
-            source = f'#include "{SOURCES / "attention.cl"}"'
-            binary, size = c_void_p(), c_size_t()
-            outputs = ctypes.byref(binary), ctypes.byref(size)
-            self.launcher.call("twin_compile", self._queue, source.encode(), options.encode(), *outputs)
-            return ctypes.string_at(binary, size.value)
+            logger.info("Compiling the Xe kernel's twin, %s, once", module.name)
+            source = c_char_p(f'#include "{SOURCES / module.kernel}.cl"'.encode())
+            program = create("clCreateProgramWithSource", self.context, 1, byref(source), None)
+            self._compile(program, options)
+            call("clGetProgramInfo", program, PROGRAM_BINARY_SIZES, c_size_t(8), byref(size := c_size_t()), None)
+            binary = ctypes.create_string_buffer(size.value)
+            call("clGetProgramInfo", program, PROGRAM_BINARIES, c_size_t(8), byref(ctypes.pointer(binary)), None)
+            return binary.raw
 
-        inputs = [options, str(launcher.version_of(OPENCL)), torch.backends.cpu.get_cpu_capability()]
-        binary = builds.contents(builds.built(f"{variant.name}.bin", inputs, compile_source))
-        return self.launcher.create("twin_load", self._queue, binary, c_size_t(len(binary)))
+        inputs = [options, metadata.version(OPENCL), torch.backends.cpu.get_cpu_capability()]
+        binary = builds.built(f"{module.name}.bin", inputs, compile_source)
+        contents = byref(c_size_t(len(binary))), byref(c_char_p(binary))
+        return self.load(
+            create("clCreateProgramWithBinary", self.context, 1, byref(self._cpu), *contents, None), module
+        )
 
-    def run(self, variant: Variant, groups: int, flop_per_group: int, arguments: Arguments) -> None:
+    def load(self, program: c_void_p, module: Module) -> c_void_p:
+        self._compile(program)
+        return create("clCreateKernel", program, module.kernel.encode())
+
+    def _compile(self, program: c_void_p, options: str = "") -> None:
+        if _library().clBuildProgram(program, 1, byref(self._cpu), options.encode(), None, None):
+            log = ctypes.create_string_buffer(LONGEST_LOG)
+            call("clGetProgramBuildInfo", program, self._cpu, PROGRAM_BUILD_LOG, c_size_t(LONGEST_LOG), log, None)
+            raise RuntimeError(f"OpenCL could not build the twin: {log.value.decode(errors='replace')}")
+
+    def enqueue(self, kernel: c_void_p, group_size: int, parts: Sequence[range], values: Sequence[Value]) -> None:
+        for part in parts:
+            for place, value in enumerate((*values, c_int32(part.start))):
+                if isinstance(value, c_void_p):
+                    call("clSetKernelArgSVMPointer", kernel, place, value)
+                else:
+                    call("clSetKernelArg", kernel, place, c_size_t(sizeof(value)), byref(value))
+            sizes = byref(c_size_t(len(part) * group_size)), byref(c_size_t(group_size))
+            call("clEnqueueNDRangeKernel", self.queue, kernel, 1, None, *sizes, 0, None, None)
+
+    def submit(self, kernel: c_void_p, group_size: int, parts: Sequence[range], values: Sequence[Value]) -> None:
         """Unlike a stream, it is finished on return, as CPU tensors require."""
         try:
-            super().run(variant, groups, flop_per_group, arguments)
+            self.enqueue(kernel, group_size, parts, values)
         finally:
-            self.launcher.call("twin_wait", self._queue)
+            call("clFinish", self.queue)
