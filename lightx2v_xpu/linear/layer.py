@@ -46,6 +46,7 @@ class Linear(nn.Linear):
 
     def store(self, stored: Stored, dtype: torch.dtype | None = None) -> None:
         """Take `stored` as the weight, with no copy of it. `dtype` is the one that the model computes in."""
+        self._refuse_if_hooked()
         data, scale, rotation, decode = stored
         rows, columns = self.out_features, self.in_features
         if not decode and data.shape != (rows, columns):
@@ -59,16 +60,22 @@ class Linear(nn.Linear):
         self.form = Form(self._keep("stored_data", data), kept_scale, rotation, decode)
 
     def add_update(self, kind: Kind, tensors: Sequence[Tensor], strength: Tensor, scale: float = 1.0) -> None:
-        """Add `strength * scale` times an update. Do it before any offloading is set up.
+        """Add `strength * scale` times an update.
 
         `strength` is one number in a CPU tensor, which layers may share. It is read on each call, so fill it in place.
         """
+        self._refuse_if_hooked()
         wanted = (self.out_features,) if kind == "bias" else (self.out_features, self.in_features)
         if shape_of(kind, tensors) != wanted:
             raise ValueError(f"a {kind} update of shapes {[tuple(x.shape) for x in tensors]} does not fit {wanted}")
         prefix = f"update_{len(self.updates)}"
         kept = tuple(self._keep(f"{prefix}_{i}", x.to(self.weight.device)) for i, x in enumerate(tensors))
         self.updates = (*self.updates, Attached(kind, kept, strength, scale))
+
+    def _refuse_if_hooked(self) -> None:
+        """A hook may hold the `forward` of the class that this layer had, which would pass over the change."""
+        if "forward" in vars(self):
+            raise ValueError("weights and LoRAs must be added before offloading or acceleration is set up")
 
     def _keep(self, name: str, x: Tensor) -> Kept:
         self.register_parameter(name, nn.Parameter(x.detach().contiguous().view(torch.uint8), requires_grad=False))

@@ -13,6 +13,8 @@ from lightx2v_xpu.backends import int8
 from lightx2v_xpu.backends.cpu_int8 import CpuInt8
 from lightx2v_xpu.backends.int8 import Int8Backend, Rounded
 from lightx2v_xpu.backends.triton.int8 import TritonInt8
+from lightx2v_xpu.backends.xe import XeLinear
+from tests.backends.targets import xe_kernels
 
 CPU = torch.device("cpu")
 GPU = torch.accelerator.current_accelerator(check_available=True)
@@ -31,6 +33,7 @@ def kernels():
     yield "reference", int8.Reference(), CPU, ALL
     yield "cpu", AnyCpu(), CPU, ALL
     yield "triton", TritonInt8(), GPU or CPU, BOTH if GPU else HALF  # Triton's interpreter gets bf16 wrong
+    yield from xe_kernels(XeLinear)
 
 
 class Target(NamedTuple):
@@ -145,6 +148,7 @@ def test_sums_neither_saturate_nor_overflow(target):
     target.check_multiply(x, w)
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_gelu_of_large_values(target):
     bias = torch.tensor([-6e4, -300, -20, -6, 6, 20, 300, 6e4] * 2).to(target.device, target.dtype)
     target.check_multiply(target.operand(3, 64), target.operand(16, 64), bias, gelu=True)

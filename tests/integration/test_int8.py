@@ -13,6 +13,7 @@ from lightx2v_xpu.integration import hooks, int8
 from lightx2v_xpu.linear import adopt, dispatch, quantise
 from lightx2v_xpu.presets import Options
 from tests import tiny
+from tests.integration.families import build
 from tests.linear.forms import error, update
 
 CPU = torch.device("cpu")
@@ -189,3 +190,13 @@ def test_blocks_share_one_graph_whatever_their_state(model, products):
     assert 0.005 < error(run(model), first.double()) < 0.5
     assert counter.frame_count == 1
     torch.compiler.reset()
+
+
+@pytest.mark.parametrize("family", ["cogvideox", "hunyuan", "ltx", "mochi"])
+def test_other_families_need_no_code(family):
+    case = build(family, torch.float32)
+    stock = case.run()
+    enable(case.model)
+    assert 0 < error(case.run(), stock.double()) < 0.02
+    int8.disable(case.model)
+    assert torch.equal(case.run(), stock)

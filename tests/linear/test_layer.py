@@ -115,3 +115,10 @@ def test_a_tensor_that_does_not_fit_is_refused_and_changes_nothing(act, words):
     with pytest.raises(ValueError, match=words):
         act(layer)
     assert [x.shape for x in layer.parameters()] == [(48, 256), (48,)]
+
+
+def test_an_update_that_a_hook_would_pass_over_is_refused():
+    layer = nn.Linear(4, 4)
+    layer.forward = layer.forward
+    with pytest.raises(ValueError, match="before offloading"):
+        adopt(layer).add_update("dense", [torch.ones(4, 4)], torch.ones(()))
