@@ -38,7 +38,7 @@ bench: $(VENV)/.user
 
 device-check: $(VENV)/.dev
 	$(BIN)/pytest tests/backends -k xpu $(ARGS)
-	$(BIN)/lightx2v-xpu doctor --full
+	$(BIN)/lightx2v-xpu doctor --report
 	$(BIN)/lightx2v-xpu bench
 
 sanitize: $(VENV)/.dev

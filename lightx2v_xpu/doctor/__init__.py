@@ -1,0 +1,1 @@
+"""What this machine has, and how each kernel and a whole video fare on it."""
