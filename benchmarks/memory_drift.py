@@ -1,6 +1,6 @@
 """Check that memory stays flat over many generations whose size keeps changing.
 
-    python benchmarks/memory_drift.py [--runs 200] [--model NAME] [--stock]
+    python benchmarks/memory_drift.py [--runs 200] [--model NAME] [--preset NAME] [--stock]
 
 The first half of the runs lets bounded caches fill. It fails if memory grows in the second half.
 For a reading without the heap's noise and oneDNN's caches, set MALLOC_MMAP_THRESHOLD_=131072,
@@ -17,7 +17,7 @@ import torch
 
 import lightx2v_xpu
 from lightx2v_xpu import assets, families
-from lightx2v_xpu.cli.options import add_attention_options
+from lightx2v_xpu.cli.options import acceleration, add_acceleration_options
 from lightx2v_xpu.generation import Settings, generate
 
 MB = 2**20
@@ -41,12 +41,12 @@ def main() -> int:
     parser.add_argument("--model", default=assets.MODEL)
     parser.add_argument("--largest", type=int, default=8, help="the longest side, in tokens")
     parser.add_argument("--stock", action="store_true", help="without the plugin, for comparison")
-    add_attention_options(parser)
+    add_acceleration_options(parser)
     args = parser.parse_args()
 
-    pipe = lightx2v_xpu.load_pipeline(args.model, args.device)
+    pipe = lightx2v_xpu.load_pipeline(args.model, args.device, int8=bool(args.int8))
     if not args.stock:
-        pipe.enable_xpu_sdp(tolerance=args.tolerance, backend=args.backend)
+        pipe.enable_xpu_acceleration(**acceleration(args))
     token, sizes, samples = families.geometry(pipe), random.Random(0), []
     for run in range(1, args.runs + 1):
         height, width = (token.side * sizes.randint(2, args.largest) for _ in range(2))

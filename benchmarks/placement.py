@@ -1,36 +1,39 @@
 """Time the memory plans on full-size Wan pipelines with random weights, at 480x832 and 81 frames.
 
-    python -m benchmarks.placement [CASE ...] [--small] [--backend NAME]
+    python -m benchmarks.placement [CASE ...] [--small] [--backend NAME] [--preset NAME]
 
 Each case prints one line of JSON. A step is one transformer pass, without guidance; its time is the
 fastest after the first. The bf16 14B cases take 40 GB of host memory. `--small` runs the same code on toy sizes,
-on any device.
+on any device. Without `--preset`, only attention is accelerated.
 """
 
 import argparse
 import contextlib
 import functools
 import json
-import statistics
 import threading
 import time
-import timeit
 import traceback
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import diffusers
 import psutil
 import torch
+from gguf import GGMLQuantizationType
 
 import lightx2v_xpu
 from benchmarks import random_wan
 from lightx2v_xpu.bench.wan import Converter
 from lightx2v_xpu.generation import Settings, generate
-from lightx2v_xpu.loading.int8 import int8_config
+from lightx2v_xpu.integration.int8 import block_layers
+from lightx2v_xpu.linear import Stored, adopt, quantise
+from lightx2v_xpu.loading.forms import from_gguf
 from lightx2v_xpu.placement import devices, offload, planning
 from lightx2v_xpu.placement.devices import GB
 from lightx2v_xpu.placement.place import placement_of
+from lightx2v_xpu.presets import PRESETS
 
 # name: (transformer, weights, steps, whether to decode, arguments of `place`)
 RUNS: dict[str, tuple[str, str, int, bool, dict[str, Any] | None]] = {
@@ -53,6 +56,7 @@ HOST_GB = {"14b-int8": 32, "14b-gguf": 32, "14b": 64}
 class Bench:
     def __init__(self, args: argparse.Namespace) -> None:
         self.small, self.backend, self.device = args.small, args.backend, devices.pick_device(args.device)
+        self.preset = args.preset
         self.gpu = None if self.device.type == "cpu" else torch.get_device_module(self.device)
         self.size: dict[str, Any] = {"frames": 5, "height": 64, "width": 96} if args.small else {}
         self.kept: tuple = (None, None)
@@ -67,7 +71,8 @@ class Bench:
             self.kept = None, None
             devices.release_cache(self.device)
             model = random_wan.empty_transformer("small" if self.small else size)
-            convert = {"int8": to_int8, "gguf": to_gguf}[kind](model) if kind != "bf16" else lambda _, weight: weight
+            forms = {"int8": quantise, "gguf": as_q8_0}
+            convert = storing(model, forms[kind]) if kind in forms else lambda _, weight: weight
             random_wan.fill(model, torch.bfloat16, self.device, convert)
             self.kept = (size, kind), diffusers.WanPipeline(**self.parts, transformer=model)
         return self.kept[1]
@@ -82,7 +87,10 @@ class Bench:
         offload.remove_hooks(pipe, self.device)
         vars(pipe).pop("_xpu_placement", None)
         pipe.vae.disable_tiling()
-        pipe.enable_xpu_sdp(backend=self.backend)
+        if self.preset:
+            pipe.enable_xpu_acceleration(self.preset, backend=self.backend)
+        else:
+            pipe.enable_xpu_sdp(backend=self.backend)
         with host_peak() as host, smaller_host(HOST_GB.get(name)):
             start = time.perf_counter()
             if options is None:
@@ -113,79 +121,29 @@ class Bench:
             "backend": video.metadata["backend"],
         }
 
-    @torch.no_grad()
-    def linear(self) -> dict:
-        """Wan 14B's first feed-forward layer in bf16 and in 8 bits, on normal inputs."""
-        if self.gpu:
-            self.gpu.set_per_process_memory_fraction(1.0, self.device)
-        tokens, inner, outer = (64, 128, 256) if self.small else (32760, 5120, 13824)
-        model = random_wan.empty_transformer("small")
-        x = torch.randn(tokens, inner, device=self.device, dtype=torch.bfloat16)
-        weight = torch.randn(outer, inner, device=self.device, dtype=torch.bfloat16) / inner**0.5
-        quantised = to_int8(model)("blocks.0.ffn.net.2.weight", weight)
-        exact = x[:1024].float() @ weight.float().T
-        plain = torch.nn.functional.linear
-        compiled = torch.compile(lambda x, weight: plain(x, weight))
-        ways: dict[str, tuple[Callable[..., Any], Any]] = {
-            "bf16": (plain, weight),
-            "int8": (plain, quantised),
-            "int8_compiled": (compiled, quantised),
-        }
-        return {
-            name: {
-                "error": float((linear(x, stored)[:1024] - exact).norm() / exact.norm()),
-                "ms": self.median_ms(functools.partial(linear, x, stored)),
-                "weight_mb": sum(each.nbytes for each in planning.stored(stored)) / 2**20,
-            }
-            for name, (linear, stored) in ways.items()
-        }
 
-    def median_ms(self, function: Callable[[], Any]) -> float:
-        def finish() -> None:
-            function()
-            torch.get_device_module(self.device).synchronize(self.device)
-
-        finish()
-        return 1e3 * statistics.median(timeit.repeat(finish, number=1, repeat=7))
-
-
-def to_int8(model: Any) -> Converter:
-    """Quantise the layers that `load_pipeline(int8=True)` does, in the same way."""
-    from torchao.quantization import quantize_
-
-    config = int8_config(model)
+def storing(model: Any, form: Callable[[torch.Tensor], Stored]) -> Converter:
+    """Give the blocks' projections a stored form as each is drawn, as loading does."""
+    layers = {f"{name}.weight": layer for name, layer in block_layers(model).items()}
 
     def convert(name: str, weight: torch.Tensor) -> torch.Tensor:
-        owner = name.rpartition(".")[0]
-        if weight.ndim != 2 or owner in config.modules_to_not_convert:
+        if name not in layers:
             return weight
-        layer = torch.nn.Linear(1, 1, bias=False)
-        layer.weight = torch.nn.Parameter(weight, requires_grad=False)
-        quantize_(layer, config.quant_type)
+        stored, layer = form(weight), adopt(layers[name])
+        scale = None if stored.scale is None else stored.scale.cpu()
+        layer.store(stored._replace(data=stored.data.cpu(), scale=scale), weight.dtype)
         return layer.weight
 
     return convert
 
 
-def to_gguf(model: Any) -> Converter:
-    """Store the blocks' projections as Q8_0: in each 32 values, an fp16 scale and then int8."""
-    from diffusers.quantizers.gguf.utils import GGUFLinear, GGUFParameter
-    from gguf import GGMLQuantizationType
-
-    for layer in model.blocks.modules():
-        if isinstance(layer, torch.nn.Linear):
-            layer.__class__ = GGUFLinear
-            vars(layer)["compute_dtype"] = torch.bfloat16
-
-    def convert(name: str, weight: torch.Tensor) -> torch.Tensor:
-        if weight.ndim != 2 or not name.startswith("blocks."):
-            return weight
-        groups = weight.float().unflatten(1, (-1, 32))
-        scale = groups.abs().amax(-1, keepdim=True) / 127
-        packed = torch.cat([scale.half().view(torch.int8), (groups / scale).round().to(torch.int8)], -1)
-        return GGUFParameter(packed.flatten(1).view(torch.uint8).cpu(), quant_type=GGMLQuantizationType.Q8_0)
-
-    return convert
+def as_q8_0(weight: torch.Tensor) -> Stored:
+    """GGUF's form with an fp16 scale and then int8 in each 32 values."""
+    groups = weight.float().unflatten(1, (-1, 32))
+    scale = groups.abs().amax(-1, keepdim=True) / 127
+    packed = torch.cat([scale.half().view(torch.int8), (groups / scale).round().to(torch.int8)], -1)
+    data = packed.flatten(1).view(torch.uint8).cpu().numpy()
+    return from_gguf(SimpleNamespace(data=data, tensor_type=GGMLQuantizationType.Q8_0))
 
 
 @contextlib.contextmanager
@@ -219,17 +177,18 @@ def smaller_host(gigabytes: int | None) -> Iterator[None]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"default: {' '.join(RUNS)} linear")
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"default: {' '.join(RUNS)}")
     parser.add_argument("--small", action="store_true")
     parser.add_argument("--device")
     parser.add_argument("--backend")
+    parser.add_argument("--preset", choices=PRESETS)
     args = parser.parse_args()
     bench, failures = Bench(args), 0
     print(json.dumps({"device": devices.device_name(bench.device), "torch": torch.__version__}), flush=True)
-    for name in args.cases or [*RUNS, "linear"]:
+    for name in args.cases or RUNS:
         start = time.perf_counter()
         try:
-            result = bench.linear() if name == "linear" else bench.run(name)
+            result = bench.run(name)
         except Exception as error:
             traceback.print_exc(limit=-8)
             result, failures = {"error": repr(error)[:300]}, failures + 1
