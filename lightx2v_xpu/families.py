@@ -37,6 +37,8 @@ LIMITS = {
     "seed": (0, 2**63 - 1),
 }
 FRACTIONAL = ("guidance", "fps")
+SCHEDULES = ("sigmas", "timesteps")
+"""Arguments that list the steps, and so overrule their number."""
 
 # By the start of the pipeline's class name: what diffusers gives only in its examples, or works out late.
 FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
@@ -55,7 +57,7 @@ FALLBACK_DEFAULTS = {"height": 480, "width": 832, "frames": 121, "fps": 16}
 
 
 class Geometry(NamedTuple):
-    """How many pixels and frames one token covers."""
+    """How many pixels and frames one token, or one latent, covers."""
 
     side: int
     frames: int
@@ -121,14 +123,36 @@ def is_bundled(pipe: Any) -> bool:
     return Path(pipe.config.get("_name_or_path", "")).resolve() == assets.MODEL.resolve()
 
 
-def geometry(pipe: Any) -> Geometry:
+def vae_ratio(pipe: Any) -> Geometry:
     def first(default: int, *names: str) -> int:
         return next((int(getattr(pipe, name)) for name in names if hasattr(pipe, name)), default)
 
     pixels = first(8, "vae_scale_factor_spatial", "vae_spatial_compression_ratio", "vae_spatial_scale_factor")
     frames = first(1, "vae_scale_factor_temporal", "vae_temporal_compression_ratio", "vae_temporal_scale_factor")
-    patch = first_denoiser(pipe).config.get("patch_size") or 1
-    return Geometry(pixels * (patch if isinstance(patch, int) else patch[-1]), frames)
+    return Geometry(pixels, frames)
+
+
+def geometry(pipe: Any) -> Geometry:
+    latent, patch = vae_ratio(pipe), first_denoiser(pipe).config.get("patch_size") or 1
+    return Geometry(latent.side * (patch if isinstance(patch, int) else patch[-1]), latent.frames)
+
+
+def frame_step(pipe: Any) -> int:
+    """Between one valid number of frames and the next. CogVideoX's VAE adds three to an even number of latents."""
+    return vae_ratio(pipe).frames * (2 if type(pipe.vae).__name__ == "AutoencoderKLCogVideoX" else 1)
+
+
+def has_experts(pipe: Any) -> bool:
+    """Whether, like Wan 2.2, it has a transformer for high noise and another for low."""
+    return pipe.config.get("boundary_ratio") is not None and "guidance_scale_2" in parameters(pipe)
+
+
+def sound_rate(pipe: Any) -> int | None:
+    """Samples a second, if the model makes sound."""
+    if vocoder := getattr(pipe, "vocoder", None):
+        return int(getattr(pipe, "audio_sample_rate", None) or vocoder.config.output_sampling_rate)
+    tokenizer = getattr(pipe, "sound_tokenizer", None)
+    return None if tokenizer is None else int(tokenizer.config.sampling_rate)
 
 
 def defaults(pipe: Any) -> dict[str, Any]:
@@ -143,12 +167,28 @@ def defaults(pipe: Any) -> dict[str, Any]:
         found |= COGVIDEOX_1_5_DEFAULTS
     if pipe.config.get("expand_timesteps"):
         found |= WAN_5B_DEFAULTS
-    return found | as_settings(own_defaults(pipe))
+    if frames := first_denoiser(pipe).config.get("video_length"):
+        found["frames"] = frames
+    found |= as_settings(own_defaults(pipe))
+    if schedule := next(filter(None, (own_argument(pipe, name) for name in SCHEDULES)), None):
+        found["steps"] = len(schedule)
+    return found
 
 
-def has_fixed_size(pipe: Any) -> bool:
-    """Whether the model learned one position for each token of its default size."""
-    return any(model.config.get("use_learned_positional_embeddings") for model in denoisers(pipe).values())
+def own_argument(pipe: Any, name: str) -> Any:
+    """What the model's folder, or else the pipeline, gives an argument. None if there is no such argument."""
+    return own_defaults(pipe).get(name, parameters(pipe)[name].default) if name in parameters(pipe) else None
+
+
+def locked(pipe: Any) -> set[str]:
+    """The settings that would have no effect on `pipe`, or that it cannot run with."""
+    config = first_denoiser(pipe).config
+    names = {name for name in KEYWORDS if name != "fps" and not keyword(pipe, name)}
+    # These learned one position for each token of their default size.
+    names |= {"height", "width"} if config.get("use_learned_positional_embeddings") else set()
+    names |= {"frames"} if config.get("video_length") else set()
+    # Here guidance is an input of the model, which not every checkpoint has.
+    return names | ({"guidance"} if "true_cfg_scale" in parameters(pipe) and not config.guidance_embeds else set())
 
 
 def for_task(pipe: Any, with_image: bool) -> Any:
@@ -165,10 +205,16 @@ def for_task(pipe: Any, with_image: bool) -> Any:
             parts = {**pipe.config, **pipe.components}
             sibling = wanted(**{key: parts[key] for key in inspect.signature(wanted).parameters if key in parts})
             sibling.register_to_config(**{DEFAULTS_KEY: own_defaults(pipe)})
+            vars(sibling).update({key: value for key, value in vars(pipe).items() if "xpu_" in key})
             return sibling
     if with_image and image is None:
         raise UserError(f"This model ({name}) makes video from text alone. Leave the image out, or load an I2V model.")
-    if not with_image and image is not None and image.default is inspect.Parameter.empty:
+    required = {
+        key for key, each in parameters(pipe).items() if each.default is each.empty and each.kind < each.VAR_POSITIONAL
+    }
+    if "prompt" not in parameters(pipe) or required - {"prompt", "image"}:
+        raise UserError(f"This model ({name}) does not make video from a prompt, or a prompt and an image, alone.")
+    if not with_image and "image" in required:
         raise UserError(f"This model ({name}) animates an image, and none was given.")
     return pipe
 
@@ -179,3 +225,10 @@ def takes_image(pipe: Any) -> bool:
     except UserError:
         return False
     return True
+
+
+def takes_last_image(pipe: Any) -> bool:
+    """Wan's pipeline has the argument for every checkpoint. The 5B ignores it, and Wan 2.1 I2V fails on it."""
+    config = first_denoiser(pipe).config
+    unable = pipe.config.get("expand_timesteps") or (config.get("image_dim") and not config.get("pos_embed_seq_len"))
+    return "last_image" in parameters(pipe) and not unable

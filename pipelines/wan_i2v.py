@@ -13,7 +13,7 @@ args = parser.parse_args()
 
 settings = Settings(args.prompt, image=read_image(args.image), seed=42)  # The video takes the image's shape.
 pipe = lightx2v_xpu.load_pipeline(args.model, settings=settings)
-pipe.enable_xpu_sdp()  # With tolerance=0.05 it is faster, and no longer exact.
+pipe.enable_xpu_acceleration()  # With "fast" or "fastest" it is faster still, and no longer exact.
 
 video = generate(pipe, settings)
 print(lightx2v_xpu.report(pipe))

@@ -137,13 +137,104 @@ def ltx():
     )
 
 
+def wan_image_experts():
+    experts = {**wan_parts(in_channels=12), "transformer_2": wan_transformer(in_channels=12)}
+    return diffusers.WanImageToVideoPipeline(**experts, boundary_ratio=0.9)
+
+
+def skyreels():
+    config = {"num_attention_heads": 1, "attention_head_dim": 64, "in_channels": 4, "out_channels": 4}
+    transformer = diffusers.SkyReelsV2Transformer3DModel(**config, text_dim=TEXT_DIM, ffn_dim=16, num_layers=1)
+    return diffusers.SkyReelsV2Pipeline(**wan_parts() | {"transformer": transformer})
+
+
+def mochi():
+    widths = (32,) * 4
+    return diffusers.MochiPipeline(
+        **t5("T5"),
+        vae=diffusers.AutoencoderKLMochi(
+            encoder_block_out_channels=widths, decoder_block_out_channels=widths, layers_per_block=(1,) * 5
+        ),
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(invert_sigmas=True),
+        transformer=diffusers.MochiTransformer3DModel(
+            num_attention_heads=1,
+            attention_head_dim=16,
+            num_layers=2,
+            pooled_projection_dim=16,
+            text_embed_dim=TEXT_DIM,
+        ),
+    )
+
+
+def latte():
+    blocks = {"down_block_types": ("DownEncoderBlock2D",) * 4, "up_block_types": ("UpDecoderBlock2D",) * 4}
+    return diffusers.LattePipeline(
+        **t5("T5"),
+        vae=diffusers.AutoencoderKL(**blocks, block_out_channels=(4,) * 4, norm_num_groups=2),
+        scheduler=diffusers.DDIMScheduler(),
+        transformer=diffusers.LatteTransformer3DModel(
+            num_attention_heads=1,
+            attention_head_dim=16,
+            in_channels=4,
+            out_channels=8,
+            cross_attention_dim=16,
+            sample_size=8,
+            patch_size=2,
+            norm_type="ada_norm_single",
+            caption_channels=TEXT_DIM,
+            video_length=9,
+        ),
+    )
+
+
+def ltx2():
+    from diffusers.models.condition_embedders import LTX2TextConnectors
+
+    layer = {"hidden_size": TEXT_DIM, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+    gemma = transformers.Gemma3Config(
+        text_config={**layer, "vocab_size": len(WORDS), "num_key_value_heads": 1, "head_dim": 16},
+        vision_config={**layer, "image_size": 16, "patch_size": 8},
+        mm_tokens_per_image=4,
+    )
+    connector = {"num_attention_heads": 1, "attention_head_dim": 16, "num_layers": 1, "num_learnable_registers": None}
+    connectors = {f"{track}_connector_{key}": each for track in ("video", "audio") for key, each in connector.items()}
+    track = {"num_attention_heads": 1, "attention_head_dim": 16, "cross_attention_dim": 16}
+    tracks = {prefix + key: each for prefix in ("", "audio_") for key, each in track.items()}
+    channels = {"in_channels": 8, "out_channels": 8, "audio_in_channels": 4, "audio_out_channels": 4}
+    return diffusers.LTX2Pipeline(
+        tokenizer=tokenizer(),
+        text_encoder=transformers.Gemma3ForConditionalGeneration(gemma),
+        connectors=LTX2TextConnectors(caption_channels=TEXT_DIM, text_proj_in_factor=2, **connectors),
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True, shift_terminal=0.1),
+        transformer=diffusers.LTX2VideoTransformer3DModel(
+            **tracks, **channels, num_layers=1, caption_channels=TEXT_DIM
+        ),
+        vae=diffusers.AutoencoderKLLTX2Video(
+            latent_channels=8,
+            block_out_channels=(8, 16, 32, 64),
+            decoder_block_out_channels=(16, 32, 64),
+            layers_per_block=(1,) * 5,
+            decoder_layers_per_block=(1,) * 4,
+            decoder_spatial_padding_mode="zeros",
+            spatial_compression_ratio=32,
+            temporal_compression_ratio=8,
+        ),
+        audio_vae=diffusers.AutoencoderKLLTX2Audio(
+            base_channels=4, ch_mult=(1,), num_res_blocks=1, latent_channels=2, mel_bins=8
+        ),
+        vocoder=diffusers.LTX2Vocoder(in_channels=16, hidden_channels=64),
+    )
+
+
 BUILDERS = {build.__name__: build for build in (wan, wan_experts, wan_image, hunyuan, cogvideox, ltx)}
+ALL_BUILDERS = BUILDERS | {build.__name__: build for build in (wan_image_experts, skyreels, mochi, latte, ltx2)}
+OWN_SIZES = {"mochi": {"num_frames": 7}, "latte": {"num_frames": None}, "ltx2": {"max_sequence_length": 16}}
 
 
 def build(family):
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        pipe = BUILDERS[family]()
+        pipe = ALL_BUILDERS[family]()
     for part in pipe.components.values():
         if isinstance(part, torch.nn.Module):
             part.eval()
@@ -156,7 +247,8 @@ def folder(family="wan"):
     path = Path(tempfile.mkdtemp(), f"tiny-{family}")
     atexit.register(shutil.rmtree, path.parent)
     build(family).save_pretrained(path)
-    (path / "generation_defaults.json").write_text(json.dumps({"format": 1, "num_inference_steps": 2, **SIZE}))
+    defaults = {"format": 1, "num_inference_steps": 2, **SIZE, **OWN_SIZES.get(family, {})}
+    (path / "generation_defaults.json").write_text(json.dumps({key: each for key, each in defaults.items() if each}))
     return path
 
 

@@ -5,13 +5,14 @@ Each subcommand is a module here whose docstring is its help, with `configure(pa
 """
 
 import argparse
+import io
 import logging
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 
 from lightx2v_xpu import __version__
-from lightx2v_xpu.errors import UserError
+from lightx2v_xpu.errors import explain
 
 COMMANDS = ("demo", "generate", "bench", "doctor", "ui")
 INTERRUPTED = 130
@@ -29,9 +30,7 @@ class AboveTheBars(logging.Handler):
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="lightx2v-xpu", description="Fast attention for diffusers video pipelines on Intel GPUs."
-    )
+    parser = argparse.ArgumentParser(prog="lightx2v-xpu", description="Faster diffusers video pipelines on Intel GPUs.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name in COMMANDS:
@@ -43,6 +42,8 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A pipe on Windows cannot encode every file name or prompt.
+        sys.stdout.reconfigure(errors="backslashreplace")
     args = build_parser().parse_args(argv)
     log = logging.getLogger("lightx2v_xpu")
     log.setLevel(logging.INFO)
@@ -51,8 +52,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         logging.getLogger(name).setLevel(logging.ERROR)
     try:
         return int(args.run(args))
-    except UserError as error:
-        print(f"lightx2v-xpu: {error}", file=sys.stderr)
+    except Exception as error:
+        if (line := explain(error)) is None:
+            raise
+        print(f"lightx2v-xpu: {line}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("lightx2v-xpu: interrupted", file=sys.stderr)

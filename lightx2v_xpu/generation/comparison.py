@@ -1,8 +1,9 @@
 """The same video made by the stock pipeline and by the accelerated one, timed fairly."""
 
 import math
+import threading
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,8 +13,12 @@ import numpy as np
 from torch import Tensor
 
 import lightx2v_xpu
-from lightx2v_xpu.generation.decoding import replaced
-from lightx2v_xpu.generation.run import generate, progress_bar
+from lightx2v_xpu import families, presets
+from lightx2v_xpu.generation.patching import replaced
+from lightx2v_xpu.generation.preview import OnPreview
+from lightx2v_xpu.generation.progress import progress_bar
+from lightx2v_xpu.generation.prompts import forget_prompts
+from lightx2v_xpu.generation.run import generate
 from lightx2v_xpu.generation.settings import Settings, resolve
 from lightx2v_xpu.generation.video import Video
 
@@ -51,33 +56,50 @@ def compare(
     pipe: Any,
     settings: Settings,
     *,
-    tolerance: float = 0.0,
-    backend: str | None = None,
+    preset: str = "exact",
     on_step: Callable[[str, int, int], object] | None = None,
     rescue: str | Path | None = "latents.safetensors",
+    on_preview: OnPreview | None = None,
+    stop: threading.Event | None = None,
+    **keywords: Any,
 ) -> Comparison:
     """Generate `settings` both ways, and leave `pipe` accelerated. `on_step` gets (stage, done, total).
 
-    Each side first runs untimed at the same size, so that neither pays for compilation, the choice of
-    back end or first allocations.
+    `preset` and the other keywords are `enable_xpu_acceleration`'s. Each side first runs untimed at the same size,
+    so that neither pays for compilation, the choice of kernels or first allocations. Both encode the prompt.
     """
-    settings = resolve(pipe, settings)
+    from lightx2v_xpu.integration import fusion
 
-    def run(stage: str, accelerated: bool, steps: int | None, **options: Any) -> Video:
-        lightx2v_xpu.disable_xpu_sdp(pipe)
-        if accelerated:
-            lightx2v_xpu.enable_xpu_sdp(pipe, tolerance=tolerance, backend=backend)
+    tolerance, resolved = presets.resolve(preset, **keywords).tolerance, resolve(pipe, settings)
+
+    def run(stage: str, asked: Settings, **options: Any) -> Video:
         with nullcontext(partial(on_step, stage)) if on_step else progress_bar(stage, leave=False) as show:
-            return generate(pipe, replace(settings, steps=steps), show, **options)
+            return generate(pipe, asked, show, stop=stop, on_preview=on_preview, **options)
 
-    # Under a tolerance the first step is exact, so it takes a second to reach the other kernels.
-    run("Warming up, accelerated", True, 2 if tolerance else 1, decode=False)
-    # The sides share the VAE, so a few frames warm it for both.
-    with replaced(pipe.vae, "decode", partial(_decode_start, pipe.vae.decode)):
-        run("Warming up, stock", False, 1, rescue=None)
-    stock = run("Stock", False, settings.steps, rescue=rescue)
-    return Comparison(stock, run("Accelerated", True, settings.steps, rescue=rescue))
+    def timed(stage: str, switch: Callable[[Any], None], steps: int) -> Video:
+        switch(pipe)
+        short = resolved
+        if resolved.steps and resolved.steps > steps:
+            sigmas = resolved.sigmas and (resolved.sigmas[0], resolved.sigmas[-1])[:steps]
+            short = replace(resolved, steps=steps, sigmas=sigmas)
+            fusion.expect(pipe, math.ceil(resolved.steps / steps))  # It compiles if the whole video will.
+        with replaced(pipe.vae, "decode", partial(_decode_start, pipe.vae.decode)), suppress(_WarmedUp):
+            run(f"Warming up, {stage.lower()}", short, rescue=None)
+        switch(pipe)  # which clears the report
+        forget_prompts(pipe)
+        return run(stage, settings, rescue=rescue)
+
+    # Each expert needs a step. Under a tolerance the first is exact, so it takes a second to reach the other kernels.
+    steps = len(families.denoisers(pipe))
+    stock = timed("Stock", lightx2v_xpu.disable_xpu_acceleration, steps)
+    accelerate = partial(lightx2v_xpu.enable_xpu_acceleration, preset=preset, **keywords)
+    return Comparison(stock, timed("Accelerated", accelerate, 2 if tolerance else steps))
 
 
-def _decode_start(decode: Callable[..., Any], latents: Tensor, *inputs: Any, **options: Any) -> Any:
-    return decode(latents[:, :, :WARM_UP_LATENT_FRAMES] if latents.ndim == 5 else latents, *inputs, **options)
+class _WarmedUp(BaseException):
+    pass
+
+
+def _decode_start(decode: Callable[..., Any], latents: Tensor, *inputs: Any, **options: Any) -> None:
+    decode(latents[:, :, :WARM_UP_LATENT_FRAMES] if latents.ndim == 5 else latents, *inputs, **options)
+    raise _WarmedUp

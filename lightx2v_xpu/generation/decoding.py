@@ -2,8 +2,8 @@
 
 import json
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,13 @@ from safetensors import safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from lightx2v_xpu.errors import UserError, is_out_of_memory
-from lightx2v_xpu.generation.files import write_whole
-from lightx2v_xpu.generation.video import Video, to_bytes
+from lightx2v_xpu.errors import UserError, is_device_lost, is_out_of_memory
+from lightx2v_xpu.generation import records
+from lightx2v_xpu.generation.files import SavedElsewhere, keep
+from lightx2v_xpu.generation.patching import replaced
+from lightx2v_xpu.generation.video import Sound, Video, to_bytes
 from lightx2v_xpu.loading import sources
-from lightx2v_xpu.loading.models import outline
+from lightx2v_xpu.loading.models import load_vae
 from lightx2v_xpu.placement import cpu_layers, devices, dtypes
 
 log = logging.getLogger(__name__)
@@ -24,71 +26,97 @@ log = logging.getLogger(__name__)
 LATENTS_FORMAT = "lightx2v-xpu latents 1"
 
 
-@contextmanager
-def replaced(owner: Any, name: str, method: Any) -> Iterator[None]:
-    """Shadow a method of one object for a while."""
-    before = vars(owner).get(name)
-    setattr(owner, name, method)
-    try:
-        yield
-    finally:
-        delattr(owner, name) if before is None else setattr(owner, name, before)
+class GuardedDecode:
+    """Stands in for `vae.decode`. What reaches it is past each family's own unpacking, so any VAE can resume from it.
 
+    With `sound_follows`, a failure is only noted in `failure`, so that the pipeline goes on to decode the sound.
+    """
 
-@contextmanager
-def guarded_decode(vae: Any, rescue: Path | None, metadata: dict[str, Any]) -> Iterator[None]:
-    """Guard `vae.decode`. What reaches it is past each family's own unpacking, so any VAE can resume from it."""
-    plain = vae.decode
+    def __init__(self, vae: Any, sound_follows: bool = False) -> None:
+        self.vae, self.sound_follows = vae, sound_follows
+        self.plain: Callable[..., Any] = vae.decode
+        self.calls: list[list[Tensor]] = []
+        """The tensors of each call, on the host."""
+        self.tiled = False
+        self.failure: str | None = None
 
-    def attempt(*inputs: Any, **options: Any) -> tuple[Any, str | None]:
-        try:
-            result = plain(*inputs, **options)
-        except (RuntimeError, MemoryError) as error:
-            return None, "out of memory" if is_out_of_memory(error) else sources.first_line(error)
-        return result, None if all(extreme.isfinite() for extreme in result[0].aminmax()) else "the frames are NaN"
+    def installed(self) -> AbstractContextManager[None]:
+        return replaced(self.vae, "decode", self)
 
-    def decode(latents: Tensor, *inputs: Any, **options: Any) -> Any:
-        result, failure = attempt(latents, *inputs, **options)
-        if failure and not getattr(vae, "use_tiling", True):
-            log.warning("Decoding failed (%s); trying again in tiles.", failure)
-            del result
-            _drop_caches(vae, latents.device)
-            vae.enable_tiling()
+    def __call__(self, latents: Tensor, *inputs: Any, **options: Any) -> Any:
+        # Copied first, since a failure may take the device with it.
+        self.calls.append([each.to("cpu", copy=True) for each in (latents, *inputs) if isinstance(each, Tensor)])
+        self.tiled = getattr(self.vae, "use_tiling", False)
+        result, device_works = self._attempt(latents, *inputs, **options)
+        if self.failure and device_works and not getattr(self.vae, "use_tiling", True):
+            log.warning("Decoding failed (%s); trying again in tiles.", self.failure)
+            self.vae.enable_tiling()
             try:
-                result, failure = attempt(latents, *inputs, **options)
+                result, device_works = self._attempt(latents, *inputs, **options)
             finally:
-                vae.disable_tiling()
-        if not failure:
+                self.vae.disable_tiling()
+            self.tiled = not self.failure
+        if not self.failure:
             return result
-        _drop_caches(vae, latents.device)
-        if rescue is None or latents.ndim != 5:  # An image VAE is handed only a few of the frames.
-            raise UserError(f"Decoding failed ({failure}).")
-        saved = _save_latents([latents, *inputs], rescue, metadata)
-        raise UserError(
-            f"Decoding failed ({failure}). The latents are in {saved}; "
+        if self.sound_follows and device_works:
+            return (torch.zeros(1, 3, 1, 8, 8),)
+        raise UserError(f"Decoding failed ({self.failure}).")
+
+    def _attempt(self, latents: Tensor, *inputs: Any, **options: Any) -> tuple[Any, bool]:
+        """The result, unless it sets `failure`, and whether the device still works."""
+        try:
+            result = self.plain(latents, *inputs, **options)
+            # Reading these waits for the device, which may report a failure only now.
+            if all(extreme.isfinite() for extreme in result[0].aminmax()):
+                self.failure = None
+                return result, True
+            del result
+            self.failure = "the frames are NaN"
+        except (RuntimeError, MemoryError) as error:
+            self.failure = reason(error)
+            if is_device_lost(error):
+                return None, False
+        with suppress(RuntimeError):
+            if hasattr(self.vae, "clear_cache"):
+                self.vae.clear_cache()
+            devices.release_cache(latents.device)
+            return None, True
+        return None, False
+
+    def holds(self, latent_frames: int) -> bool:
+        """Whether one call had a whole video. Some pipelines decode theirs a piece or a few frames at a time."""
+        return len(self.calls) == 1 and self.calls[0][0].ndim == 5 and self.calls[0][0].shape[2] >= latent_frames
+
+    def rescue(self, path: Path, record: records.Record, sound: Sound | None) -> str:
+        """Save the latents, with any sound, and say what to do with them. Like an mp4, the file has no prompts."""
+        tensors = {str(place): each.contiguous() for place, each in enumerate(self.calls[0])}
+        header = {"format": LATENTS_FORMAT, "video": records.shareable(record)}
+        if sound:
+            tensors["sound"], header["sound_rate"] = torch.from_numpy(sound.samples).contiguous(), str(sound.rate)
+        data = save(tensors, header)
+        try:
+            path = keep(path, lambda scratch: scratch.write_bytes(data), records.whole(record))
+        except SavedElsewhere as moved:
+            path = moved.path
+        return (
+            f"The latents are in {path}; "
             "decode them with `lightx2v-xpu generate --latents FILE --model MODEL --device cpu`."
         )
 
-    with replaced(vae, "decode", decode):
-        yield
 
-
-def _drop_caches(vae: Any, device: torch.device) -> None:
-    if hasattr(vae, "clear_cache"):
-        vae.clear_cache()
-    devices.release_cache(device)
-
-
-def _save_latents(inputs: list[Any], path: Path, metadata: dict[str, Any]) -> Path:
-    tensors = {str(place): each.cpu().contiguous() for place, each in enumerate(inputs) if isinstance(each, Tensor)}
-    data = save(tensors, {"format": LATENTS_FORMAT, "video": json.dumps(metadata)})
-    return write_whole(path, lambda scratch: scratch.write_bytes(data))
+def reason(error: BaseException) -> str:
+    return "out of memory" if is_out_of_memory(error) else sources.first_line(error)
 
 
 def decode_latents(
-    path: str | Path, model: str | Path, device: str | None = None, dtype: torch.dtype | None = None
+    path: str | Path,
+    model: str | Path | None = None,
+    device: str | None = None,
+    dtype: torch.dtype | None = None,
+    *,
+    vae: str | Path | None = None,
 ) -> Video:
-    """Finish a run from the latents that it saved. Only the VAE of `model` is loaded."""
+    """Finish a run from the latents that it saved. Only the VAE is loaded: that of `model`, or the file `vae`."""
     from diffusers.video_processor import VideoProcessor
 
     where = devices.pick_device(device)
@@ -96,16 +124,19 @@ def decode_latents(
         header = file.metadata() or {}
         if header.get("format") != LATENTS_FORMAT:
             raise UserError(f"{path} does not hold latents saved by this version of lightx2v-xpu.")
-        inputs, metadata = [file.get_tensor(key) for key in sorted(file.keys())], json.loads(header["video"])
+        inputs = [file.get_tensor(key) for key in sorted(file.keys()) if key.isdigit()]
+        sound = Sound(file.get_tensor("sound").numpy(), int(header["sound_rate"])) if "sound_rate" in header else None
+        record = {key: value for key, value in json.loads(header["video"]).items() if key != "format"}
+    record = records.completed(record, Path(path))
 
-    vae = outline(str(model)).vae
-    if type(vae).__name__ != metadata["vae"]:
-        raise UserError(f"These latents are from {metadata['model']}, whose VAE is not that of {model}.")
-    with sources.loading(f"the VAE of {model}"):
-        dtype = dtypes.dtype_for(vae, dtype or dtypes.DEFAULT_DTYPE)
-        vae = type(vae).from_pretrained(model, subfolder="vae", dtype=dtype).to(where)
+    with sources.loading(f"the VAE of {vae or model}"):
+        decoder = load_vae(None if model is None else str(model), vae, dtype or dtypes.DEFAULT_DTYPE)
+    if type(decoder).__name__ != record["vae"]:
+        raise UserError(f"These latents are from {record['model']}, whose VAE is not that of {vae or model}.")
+    decoder.to(where)
     if where.type == "cpu":
-        cpu_layers.tune(vae)
-    with torch.no_grad(), guarded_decode(vae, None, metadata):
-        decoded = vae.decode(*(each.to(where, dtype) for each in inputs), return_dict=False)[0]
-    return Video(to_bytes(VideoProcessor().postprocess_video(decoded, "np")[0]), metadata)
+        cpu_layers.tune(decoder)
+    with torch.no_grad():
+        decoded = GuardedDecode(decoder)(*(each.to(where, decoder.dtype) for each in inputs), return_dict=False)[0]
+    frames = VideoProcessor().postprocess_video(decoded, "pt")[0]
+    return Video(to_bytes(frames[: record["frames"]]), record, sound=sound)

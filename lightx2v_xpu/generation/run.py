@@ -1,34 +1,34 @@
 """`generate`: the one function behind the command line, the demo and the web page."""
 
-import functools
-import itertools
 import logging
-import time
-from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+import threading
+from contextlib import AbstractContextManager, ExitStack, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
-from tqdm.auto import tqdm
 
 import lightx2v_xpu
 from lightx2v_xpu import families
 from lightx2v_xpu.errors import UserError, is_out_of_memory
-from lightx2v_xpu.generation.decoding import guarded_decode, replaced
-from lightx2v_xpu.generation.pipeline import origin_of
-from lightx2v_xpu.generation.settings import Settings, call_arguments, resolve
-from lightx2v_xpu.generation.video import Video, to_bytes
+from lightx2v_xpu.generation.decoding import GuardedDecode, reason
+from lightx2v_xpu.generation.inputs import SOURCE, digest
+from lightx2v_xpu.generation.origin import describe_acceleration, describe_machine, origin_of
+from lightx2v_xpu.generation.patching import replaced
+from lightx2v_xpu.generation.preview import OnPreview, Previewer
+from lightx2v_xpu.generation.progress import OnStep, Progress, progress_bar
+from lightx2v_xpu.generation.prompts import encoding_once
+from lightx2v_xpu.generation.records import Record, portable
+from lightx2v_xpu.generation.sampling import sampling
+from lightx2v_xpu.generation.settings import IMAGES, Settings, call_arguments, resolve
+from lightx2v_xpu.generation.video import Sound, Video, to_bytes
+from lightx2v_xpu.loading.loras import lora_weights
 from lightx2v_xpu.placement import devices
 from lightx2v_xpu.placement.place import placement_of
 
 log = logging.getLogger(__name__)
-
-OnStep = Callable[[int, int], object]
-"""Called with (steps done, steps in all), first with 0. It may raise to stop the run."""
 
 
 def generate(
@@ -38,25 +38,34 @@ def generate(
     *,
     rescue: str | Path | None = "latents.safetensors",
     decode: bool = True,
+    on_preview: OnPreview | None = None,
+    stop: threading.Event | None = None,
 ) -> Video:
     """Make one video with `pipe` as it is set up, accelerated or not.
 
-    A placed pipeline is planned for this size, and steps down a plan whenever memory runs out. If
-    decoding fails even in tiles, the latents are saved as `rescue`, or under the next free name.
-    Without `decode` the video has no frames, which suits every rank of a job but the first.
+    A placed pipeline is planned for this size, and steps down a plan whenever memory runs out.
+
+    Args:
+        rescue: If decoding fails even in tiles, the latents are saved under this name, or the next free one.
+        decode: Without it the video has no frames, which suits every rank of a job but the first.
+        on_preview: Gets a small picture of each latent frame after each step.
+        stop: Once it is set, `Cancelled` is raised after the step, or the piece of the decode, that is under way.
     """
-    settings = resolve(pipe, settings)
-    placement = placement_of(pipe)
+    resolved = resolve(pipe, settings)
+    record, placement = _describe(pipe, settings, resolved), placement_of(pipe)
     with ExitStack() as stack:
         on_step = on_step or stack.enter_context(progress_bar("Generating"))
         while True:
             if placement:
                 before = placement.summary
-                placement.fit(pipe, settings.size)
+                placement.fit(pipe, resolved.size)
                 if placement.summary != before:
                     log.info("Placed on %s", placement.summary)
+            task = families.for_task(pipe, resolved.image is not None)
             try:
-                return _run(pipe, settings, on_step, Path(rescue) if rescue else None, decode)
+                return _Attempt(task, resolved, record | describe_machine(pipe), rescue).run(
+                    on_step, decode, on_preview, stop
+                )
             except (RuntimeError, MemoryError) as error:
                 if not (placement and is_out_of_memory(error)):
                     raise
@@ -65,79 +74,70 @@ def generate(
                     raise UserError(f"Out of memory on {placement.summary}. Name a leaner --plan.") from None
             # Out here the traceback, which holds the failed run's tensors, is gone.
             devices.release_cache(placement.device)
-            placement.step_down(settings.size)
+            placement.step_down(resolved.size)
 
 
-@contextmanager
-def progress_bar(label: str, leave: bool = True) -> Iterator[OnStep]:
-    with tqdm(desc=label, unit="step", leave=leave) as bar:
+@dataclass
+class _Attempt:
+    pipe: Any
+    settings: Settings
+    record: Record
+    rescue: str | Path | None
+    notes: list[str] = field(default_factory=list)
 
-        def show(done: int, total: int) -> None:
-            bar.update(done - bar.n) if done else bar.reset(total)
+    def run(self, on_step: OnStep, decode: bool, on_preview: OnPreview | None, stop: threading.Event | None) -> Video:
+        pipe, settings, record = self.pipe, self.settings, self.record
+        earlier, rate = lightx2v_xpu.report(pipe).calls, families.sound_rate(pipe)
 
-        yield show
+        def stepped(done: int, total: int) -> None:
+            if done == total:  # Now, while the device is sure to work.
+                record.update(describe_acceleration(pipe, earlier))
+            on_step(done, total)
+
+        # The noise is drawn on the CPU, so that a seed means the same on every device.
+        generator = torch.Generator().manual_seed(settings.seed)
+        previewer = Previewer(pipe, settings.size, on_preview) if on_preview else None
+        decoder = GuardedDecode(pipe.vae, sound_follows=bool(rate))
+        frames, sound = np.empty((0, *settings.size[1:], 3), np.uint8), None
+        try:
+            with sampling(pipe, settings) as before_step, encoding_once(pipe, self._note), _own_checks(pipe):
+                progress = Progress(pipe, settings.steps or 1, stepped, before_step, generator, previewer, stop)
+                with progress.following() as hook, decoder.installed():
+                    arguments = call_arguments(pipe, settings) | hook
+                    output = pipe(**arguments, generator=generator, output_type="pt" if decode else "latent")
+            if decode:
+                sound = _sound(output, rate)
+                frames = to_bytes(output[0].reshape(-1, *output[0].shape[-3:])[: settings.frames])
+        except BaseException as error:
+            with suppress(RuntimeError):  # A device that is lost fails this too.
+                pipe.maybe_free_model_hooks()
+            if not (isinstance(error, Exception) and (decoder.failure or self._can_rescue(decoder))):
+                raise
+            decoder.failure = decoder.failure or reason(error)
+        record["tiled"] = decoder.tiled
+        if decoder.failure:
+            saved = self.rescue and self._can_rescue(decoder) and decoder.rescue(Path(self.rescue), record, sound)
+            raise UserError(f"Decoding failed ({decoder.failure}). {saved or ''}".strip())
+        if decode and (made := frames.shape[:3]) != settings.size:
+            self._note("This model works out its own size, and made {0} frames of {2}x{1}.".format(*made))
+        return Video(frames, record, sound=sound, **progress.times())
+
+    def _can_rescue(self, decoder: GuardedDecode) -> bool:
+        latent_frames = self.settings.size[0] // families.vae_ratio(self.pipe).frames
+        return bool(self.rescue) and decoder.holds(latent_frames)
+
+    def _note(self, text: str) -> None:
+        if text not in self.notes:
+            log.warning("%s", text)
+            self.notes.append(text)
+            self.record["notes"] = self.notes
 
 
-def _run(pipe: Any, settings: Settings, on_step: OnStep, rescue: Path | None, decode: bool) -> Video:
-    task = families.for_task(pipe, settings.image is not None)
-    if task is not pipe and (placement := placement_of(pipe)):
-        from lightx2v_xpu.integration.precision import avoid_float64
-
-        avoid_float64(task, placement.device)
-    metadata = _describe(pipe, settings)
-    earlier = lightx2v_xpu.report(pipe).calls
-    marks: list[float] = []
-
-    def watch(latents: Tensor) -> None:
-        done = len(marks)
-        total = max(done, getattr(task, "_num_timesteps", None) or metadata["steps"])
-        if not latents.isfinite().all():
-            remedy = " or --dtype bfloat16" if metadata["dtype"] == "float16" else ""
-            raise UserError(
-                f"The latents became NaN or infinite at step {done} of {total}, so the video would be black. "
-                f"Try lower guidance, lower LoRA weights{remedy} or --backend torch."
-            )
-        marks.append(time.perf_counter())
-        if done == total:  # In time for the decode, which may have to save it with the latents.
-            metadata.update(_attention(pipe, earlier))
-        on_step(done, total)
-
-    on_step(0, metadata["steps"])
-    marks.append(time.perf_counter())
-    try:
-        with _each_step(task, watch) as hook, _own_checks(task), guarded_decode(pipe.vae, rescue, metadata):
-            # The noise is drawn on the CPU, so that a seed means the same on every device.
-            generator = torch.Generator().manual_seed(settings.seed)
-            arguments = call_arguments(task, settings) | hook
-            output = task(**arguments, generator=generator, output_type="np" if decode else "latent")[0][0]
-    except BaseException:
-        task.maybe_free_model_hooks()  # Or the step cache would carry this run into the next.
-        raise
-    seconds = time.perf_counter() - marks[0]
-    frames = to_bytes(output) if decode else np.empty((0, *settings.size[1:], 3), np.uint8)
-    return Video(frames, metadata, seconds, tuple(b - a for a, b in itertools.pairwise(marks)))
-
-
-@contextmanager
-def _each_step(pipe: Any, watch: Callable[[Tensor], None]) -> Iterator[dict[str, Any]]:
-    """Show `watch` the latents after each step, in place of the pipeline's bar. Yields arguments for the call."""
-
-    def callback(_pipe: Any, _step: int, _timestep: Any, tensors: dict[str, Any]) -> dict[str, Any]:
-        watch(tensors["latents"])
-        return tensors
-
-    @functools.wraps(plain_step := pipe.scheduler.step)
-    def step(*arguments: Any, **options: Any) -> Any:
-        result = plain_step(*arguments, **options)
-        watch(result[0])
-        return result
-
-    with replaced(pipe, "_progress_bar_config", {"disable": True}):
-        if "callback_on_step_end" in families.parameters(pipe):
-            yield {"callback_on_step_end": callback}
-        else:
-            with replaced(pipe.scheduler, "step", step):
-                yield {}
+def _sound(output: Any, rate: int | None) -> Sound | None:
+    samples = output.get("audio", output.get("sound")) if rate else None
+    if rate is None or samples is None:
+        return None
+    return Sound(samples.reshape(-1, samples.shape[-1]).float().cpu().numpy(), rate)
 
 
 def _own_checks(pipe: Any) -> AbstractContextManager[None]:
@@ -153,20 +153,18 @@ def _own_checks(pipe: Any) -> AbstractContextManager[None]:
     return replaced(pipe, "check_inputs", check_inputs)
 
 
-def _describe(pipe: Any, settings: Settings) -> dict[str, Any]:
-    placement = placement_of(pipe)
-    return {
-        **vars(settings),
-        "image": settings.image is not None,
-        **origin_of(pipe),
-        "vae": type(pipe.vae).__name__,
-        "dtype": families.dtype_name(pipe),
-        "placement": placement and placement.summary,
-        "version": lightx2v_xpu.__version__,
-    }
-
-
-def _attention(pipe: Any, earlier: dict[str, int]) -> dict[str, Any]:
-    """The attention calls that each back end has served since `earlier`."""
-    now = lightx2v_xpu.report(pipe)
-    return {"backend": dict(Counter(now.calls) - Counter(earlier)) or "stock", "tolerance": now.tolerance}
+def _describe(pipe: Any, given: Settings, resolved: Settings) -> Record:
+    """What is known of the video before it runs."""
+    origin, own = origin_of(pipe), dict(vars(resolved))
+    weights = own.pop("lora_weights") or lora_weights(pipe)
+    images = {name: image for name in IMAGES if (image := getattr(given, name))}
+    record = {name: list(value) if isinstance(value, tuple) else value for name, value in own.items()}
+    record |= {name: name in images for name in IMAGES} | origin
+    record["shift"] = None if resolved.sigmas else resolved.shift or origin.get("shift")
+    if "loras" in origin:
+        record["loras"] = [lora | {"weight": weight} for lora, weight in zip(origin["loras"], weights, strict=True)]
+    if images:
+        files = {name: portable(image.info[SOURCE]) for name, image in images.items() if SOURCE in image.info}
+        record["paths"] = origin.get("paths", {}) | files
+        record["digests"] = {name: digest(image) for name, image in images.items()}
+    return record

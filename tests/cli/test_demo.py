@@ -7,10 +7,7 @@ from lightx2v_xpu import assets, generation
 from lightx2v_xpu.cli import main
 from tests import tiny
 
-
-@pytest.fixture(autouse=True)
-def empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+pytestmark = pytest.mark.usefixtures("empty_folder")
 
 
 def test_it_saves_the_accelerated_clip_and_prints_both_times(capsys):
@@ -22,7 +19,8 @@ def test_it_saves_the_accelerated_clip_and_prints_both_times(capsys):
     assert figures["PSNR"] > 30
     assert printed.endswith("Saved demo-2.mp4\n")
     assert Path("demo.mp4").read_text() == "mine"
-    frames, _, made = tiny.read_mp4("demo-2.mp4")
+    assert re.search(r"Accelerated: load .*, prompt .*, steps .*, decode .*, save ", printed)
+    frames, made = tiny.read_mp4("demo-2.mp4")[0], generation.read_record("demo-2.mp4")
     assert frames.shape == (1, 256, 384, 3)
     assert (made["prompt"], made["tolerance"], list(made["backend"])) == (assets.PROMPT, 0.05, ["cpu"])
 

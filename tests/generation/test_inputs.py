@@ -1,11 +1,16 @@
+import io
+import struct
+
 import numpy as np
+import pillow_heif
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageCms
 
 from lightx2v_xpu.errors import UserError
 from lightx2v_xpu.generation import read_image, read_prompts
+from lightx2v_xpu.generation.inputs import upright_rgb
 
 PROMPTS = ["a cat, running", "一只猫在跑", "قطة تجري 🐈", '#1 "dog"; sleeps']
 GREY = np.arange(24, dtype=np.uint8).reshape(4, 6) * 10
@@ -21,9 +26,77 @@ def test_an_image_in_any_mode(tmp_path, name, mode):
     assert np.array_equal(read_image(tmp_path / name), CLEAN)
 
 
-def test_a_16_bit_image(tmp_path):
-    Image.fromarray(GREY.astype(np.uint16) * 257).save(tmp_path / "a.png")
-    assert np.array_equal(read_image(tmp_path / "a.png"), CLEAN)
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("a.png", GREY.astype(np.uint16) * 257),
+        ("a.pgm", GREY.astype(np.uint16) * 257),
+        ("a.tiff", (GREY.astype(np.uint16) * 257).astype(">u2")),
+        ("a.tiff", (GREY / 255 * (2**31 - 1)).astype(np.int32)),
+        ("a.tiff", GREY.astype(np.float32) / 255),
+    ],
+)
+def test_an_image_of_any_depth(tmp_path, name, values):
+    Image.fromarray(values).save(tmp_path / name)
+    assert np.array_equal(read_image(tmp_path / name), CLEAN)
+
+
+def display_p3():
+    """sRGB's curve with wider primaries, as iPhones save."""
+    profile = bytearray(ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes())
+    primaries = {
+        b"rXYZ": (0.5151, 0.2412, -0.0011),
+        b"gXYZ": (0.292, 0.6922, 0.0419),
+        b"bXYZ": (0.1571, 0.0666, 0.7841),
+    }
+    for tag, primary in primaries.items():
+        (offset,) = struct.unpack_from(">I", profile, profile.index(tag) + 4)
+        struct.pack_into(">3i", profile, offset + 8, *(round(each * 2**16) for each in primary))
+    return bytes(profile)
+
+
+@pytest.mark.parametrize(
+    ("name", "mode"), [("a.jpg", "RGB"), ("a.png", "RGBA"), ("a.png", "P"), ("a.avif", "RGB"), ("a.heic", "RGB")]
+)
+def test_a_colour_profile_is_applied(tmp_path, name, mode):
+    pillow_heif.register_heif_opener()
+    shown, profile = (40, 160, 90), display_p3()
+    stored = ImageCms.profileToProfile(
+        Image.new("RGB", (64, 64), shown), ImageCms.createProfile("sRGB"), io.BytesIO(profile)
+    )
+    assert abs(stored.getpixel((0, 0))[0] - shown[0]) > 30
+    (stored.quantize() if mode == "P" else stored.convert(mode)).save(tmp_path / name, icc_profile=profile, quality=100)
+    image = read_image(tmp_path / name)
+    assert image.getpixel((8, 8)) == pytest.approx(shown, abs=5)
+    assert np.array_equal(upright_rgb(image), image)
+
+
+def test_a_10_bit_heic_taken_sideways(tmp_path):
+    pixels = np.zeros((64, 128, 3), np.uint16)
+    pixels[:, :64] = 2**15
+    exif = Image.Exif()
+    exif[EXIF_ORIENTATION] = 6
+    pillow_heif.from_bytes("RGB;16", (128, 64), pixels.tobytes()).save(tmp_path / "a.heic", exif=exif.tobytes())
+    image = read_image(tmp_path / "a.heic")
+    assert image.size == (64, 128)
+    assert (image.getpixel((32, 8))[0], image.getpixel((32, 120))[0]) == pytest.approx((128, 0), abs=3)
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.webp"])
+@pytest.mark.parametrize("damage", [{"exif": b"Exif\0\0garbage!"}, {"icc_profile": b"garbage"}])
+def test_damaged_metadata_does_not_hide_the_picture(tmp_path, name, damage):
+    CLEAN.save(tmp_path / name, lossless=True, **damage)
+    assert np.array_equal(read_image(tmp_path / name), CLEAN)
+
+
+@given(st.sampled_from(["jpg", "png", "webp", "avif", "heic", "tiff", "gif"]), st.floats(0, 0.9))
+def test_an_image_that_is_cut_off_gets_one_line(tmp_path, suffix, share):
+    pillow_heif.register_heif_opener()
+    file = tmp_path / f"cut.{suffix}"
+    Image.fromarray(np.random.default_rng(0).integers(256, size=(64, 64, 3), dtype=np.uint8)).save(file)
+    file.write_bytes(file.read_bytes()[: int(file.stat().st_size * share)])
+    with pytest.raises(UserError, match=rf"\A.*{file.name}.*\Z"):
+        read_image(file)
 
 
 @pytest.mark.parametrize("name", ["a.png", "a.webp"])

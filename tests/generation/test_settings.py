@@ -3,6 +3,7 @@ import re
 import diffusers
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -34,6 +35,69 @@ def pipes():
 def test_each_model_has_its_own_defaults(pipes, family, size, guidance, fps):
     settings = resolve(pipes[family], Settings("a"))
     assert (settings.size, settings.guidance, settings.fps, settings.steps) == (size, guidance, fps, 50)
+
+
+CHANGES = {
+    "prompt": "a red dog",
+    "negative_prompt": "dog dog dog",
+    "image": Image.new("RGB", (64, 32), "red"),
+    "last_image": Image.new("RGB", (64, 32), "red"),
+    "height": 64,
+    "width": 32,
+    "frames": 25,
+    "steps": 4,
+    "guidance": 9,
+    "fps": 5,
+    "seed": 1,
+    "scheduler": "lcm",
+    "shift": 11,
+    "sigmas": (1, 0.4, 0.2),
+    "recipe": "wan-4step",
+}
+NO_IMAGES, OWN_SCHEDULE = {"image", "last_image"}, {"scheduler", "sigmas", "recipe"}
+REFUSED = {
+    "wan": NO_IMAGES,
+    "wan_experts": NO_IMAGES,
+    "wan_image": {"last_image"},
+    "wan_image_experts": set(),
+    "skyreels": NO_IMAGES | {"recipe"},
+    "hunyuan": NO_IMAGES | {"negative_prompt", "recipe"},
+    "cogvideox": NO_IMAGES | OWN_SCHEDULE | {"shift"},
+    "mochi": NO_IMAGES | OWN_SCHEDULE,
+    "latte": NO_IMAGES | OWN_SCHEDULE | {"shift", "frames"},
+    "ltx": {"last_image", "recipe"},
+    "ltx2": {"last_image", "recipe", "shift"},
+}
+
+
+@pytest.mark.parametrize("family", tiny.ALL_BUILDERS)
+def test_every_setting_takes_effect_or_is_refused(family):
+    assert CHANGES.keys() | {"lora_weights"} == vars(Settings("a")).keys()
+    pipe, refused = tiny.load(family, dtype=torch.float32), set()
+    base = {"steps": 3, "image": Image.new("RGB", (64, 32), "blue") if "image" in family else None}
+    plain = tiny.run(pipe, **base).frames
+    for name, value in CHANGES.items():
+        try:
+            video = tiny.run(pipe, **base | {name: value})
+        except UserError:
+            refused.add(name)
+            continue
+        assert video.frames.shape[:3] == tuple(video.metadata[each] for each in ("frames", "height", "width"))
+        assert video.metadata[name] == (True if "image" in name else list(value) if name == "sigmas" else value)
+        assert name == "fps" or not np.array_equal(video.frames, plain), name
+    assert refused == REFUSED[family]
+    assert np.array_equal(tiny.run(pipe, **base).frames, plain)
+
+
+def test_a_models_own_sigmas_do_not_overrule_the_steps():
+    pipe = tiny.load("hunyuan")
+    pipe.register_to_config(**{families.DEFAULTS_KEY: {**tiny.SIZE, "sigmas": [1, 0.5, 0.2]}})
+    assert [len(tiny.run(pipe, steps=steps).step_seconds) for steps in (None, 2)] == [3, 2]
+
+
+def test_numpys_numbers_become_pythons_so_that_the_record_can_be_saved(pipes):
+    settings = resolve(pipes["wan"], Settings("a", seed=np.int64(3), sigmas=np.array([1, 0.5, 0], np.float32)))
+    assert (type(settings.seed), settings.sigmas, settings.steps) == (int, (1, 0.5), 2)
 
 
 def test_the_frame_rate_reaches_only_a_model_that_is_conditioned_on_it(pipes):
@@ -69,6 +133,24 @@ def test_a_refusal_names_the_nearest_valid_values(pipes, family, name, value):
         ("wan", {"seed": -1}, "Seed must be"),
         ("wan", {"image": IMAGE}, "text alone"),
         ("wan_image", {}, "none was given"),
+        ("wan_image", {"image": "a.png"}, "PIL image"),
+        ("wan", {"prompt": "caf\udce9"}, "must be text"),
+        ("wan", {"guidance": 0.5}, "below 1"),
+        ("wan", {"guidance": 1, "negative_prompt": "dog"}, "without guidance"),
+        ("wan_experts", {"guidance": (1, 2, 3)}, "got 3"),
+        ("wan_experts", {"guidance": (1, 200)}, "Guidance must be"),
+        ("wan", {"sigmas": (1000, 500)}, "Divide timesteps"),
+        ("wan", {"sigmas": (0.5, 0.9)}, "must fall"),
+        ("wan", {"sigmas": ()}, "must fall"),
+        ("wan", {"sigmas": (1, float("nan"))}, "list of numbers"),
+        ("wan", {"sigmas": (1, 0.5), "steps": 3}, "2 steps, not 3"),
+        ("wan", {"sigmas": (1, 0.5), "shift": 3}, "no effect"),
+        ("wan", {"shift": 0}, "above 0"),
+        ("wan", {"scheduler": "heun"}, "euler, unipc"),
+        ("wan", {"recipe": "quick"}, "wan-4step"),
+        ("wan", {"recipe": "wan-lightning"}, "not for this model"),
+        ("wan", {"lora_weights": [1]}, "0 LoRAs"),
+        ("cogvideox", {"frames": 13}, "9 and 17"),
     ],
 )
 def test_bad_settings(pipes, family, changes, message):
@@ -105,6 +187,7 @@ def test_wan_5b_does_both_tasks():
     sibling = families.for_task(pipe, with_image=True)
     assert isinstance(sibling, diffusers.WanImageToVideoPipeline)
     assert sibling.transformer is pipe.transformer
+    assert not families.takes_last_image(sibling)
     assert tiny.run(pipe, image=IMAGE, height=32, width=32, frames=5, steps=1).frames.shape == (5, 32, 32, 3)
 
 

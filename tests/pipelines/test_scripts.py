@@ -5,6 +5,7 @@ from urllib.request import ProxyHandler, build_opener
 import pytest
 from PIL import Image
 
+from lightx2v_xpu.generation import read_record
 from tests import tiny
 
 SCRIPTS = Path(__file__).parents[2] / "pipelines"
@@ -28,14 +29,15 @@ def test_a_script_makes_a_video(script, family, image, tmp_path, monkeypatch, ca
     monkeypatch.chdir(tmp_path)
     Image.new("RGB", (128, 64), "red").save("first.png")
     run(monkeypatch, script, *image, "a cat runs", "--model", tiny.folder(family))
-    frames, _, made = tiny.read_mp4(f"{script}.mp4")
+    frames, made = tiny.read_mp4(f"{script}.mp4")[0], read_record(f"{script}.mp4")
     assert frames.shape == (9, 32, 64, 3)
     assert (made["prompt"], made["image"]) == ("a cat runs", bool(image))
     assert made["backend"] != "stock"
-    assert "lightx2v-xpu, exact" in capsys.readouterr().out
+    assert "preset exact" in capsys.readouterr().out
 
 
-def test_the_launcher_serves_the_page(monkeypatch):
+def test_the_launcher_serves_the_page(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
     gradio = pytest.importorskip("gradio")
     pages = []
 
