@@ -10,7 +10,6 @@ PYPI_FITS := $(or $(wildcard /dev/nvidia0),$(filter Darwin,$(shell uname)))
 TORCH ?= $(if $(INTEL_GPU),xpu,$(if $(PYPI_FITS),default,cpu))
 TORCH_VERSION ?= 2.16.0
 TORCH_INDEX ?= https://download.pytorch.org/whl/$(TORCH)
-TEST_EXTRAS ?= dev,int8
 
 PACKAGE := pyproject.toml setup.py $(wildcard csrc/cpu/*)
 INSTALL := $(BIN)/pip install -q
@@ -90,6 +89,6 @@ $(VENV)/.user: $(PACKAGE) $(VENV)/.torch-$(TORCH_VERSION)
 
 # The GPU builds of torch bring their own Triton. Beside the CPU build, the tests run Triton's interpreter.
 $(VENV)/.dev: $(PACKAGE) $(VENV)/.torch-$(TORCH_VERSION)
-	$(INSTALL) torch==$(TORCH_VERSION) -e ".[$(TEST_EXTRAS)]"
+	$(INSTALL) torch==$(TORCH_VERSION) -e ".[dev]"
 	$(BIN)/python -c 'import triton' 2>/dev/null || $(INSTALL) "triton==3.9.*"
 	touch $@ $(VENV)/.user

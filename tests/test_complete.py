@@ -8,7 +8,7 @@ import torch
 
 from lightx2v_xpu import backends
 from lightx2v_xpu.backends import xe
-from tools.xe import spirv
+from tools.xe import simulate, spirv
 
 pytestmark = pytest.mark.skipif(not os.environ.get("CI"), reason="only CI installs everything")
 
@@ -23,10 +23,11 @@ def test_the_xe_twin_runs_here(family):
     assert xe.XeBackend(family).missing(torch.device("cpu")) is None
 
 
-def test_the_spirv_can_be_rebuilt_here():
-    assert spirv.missing() is None
+@pytest.mark.parametrize("tool", [spirv, simulate])
+def test_the_xe_tool_runs_here(tool):
+    assert tool.missing() is None
 
 
-@pytest.mark.parametrize("module", ["gradio", "matplotlib", "playwright", "torchao"])
+@pytest.mark.parametrize("module", ["comfy_kitchen", "gradio", "matplotlib", "optimum.quanto", "peft", "playwright"])
 def test_the_extra_is_installed(module):
     assert import_module(module).__name__ == module
