@@ -138,7 +138,7 @@ def trained_layers(name: str, tokens: int) -> Iterator[tuple[nn.Linear, Tensor, 
 def trained_errors(name: str, dtype: torch.dtype, tokens: int) -> Iterator[Measured]:
     for layer, x, exact in trained_layers(name, tokens):
         state = Int8State(layer.to(dtype), kernel="reference")
-        miss = state.forward(x.to(dtype)) - exact
+        miss = state.compute(x.to(dtype), False, None) - exact
         by_token = (miss.norm(dim=1) / exact.norm(dim=1)).square().mean().sqrt()
         yield Measured(state.reason is None, float(miss.norm() / exact.norm()), float(by_token))
 

@@ -29,7 +29,7 @@ class Int8Product(hooks.Hook):
     def __init__(self, state: Int8State) -> None:
         self.state = state
 
-    def around(self, module: nn.Module, inner: Callable[..., Any], /, input: Tensor, gelu: bool = False) -> Any:  # type: ignore[override]
+    def around(self, module: nn.Module, inner: Callable[..., Any], /, input: Tensor, gelu: bool = False) -> Any:
         out = self.state.forward(input, gelu)
         if out is not None:
             return out
@@ -39,7 +39,7 @@ class Int8Product(hooks.Hook):
 class FusedGelu(hooks.Hook):
     """Leaves the GELU to the product's epilogue, unless a user's hook or PEFT's wrapper wants what precedes it."""
 
-    def around(self, module: Any, inner: Callable[..., Any], /, hidden_states: Tensor) -> Any:  # type: ignore[override]
+    def around(self, module: Any, inner: Callable[..., Any], /, hidden_states: Tensor) -> Any:
         watched = module.proj._forward_hooks or nn.modules.module._global_forward_hooks
         if watched or hooks.HOOKS not in module.proj.__dict__:
             return inner(hidden_states)

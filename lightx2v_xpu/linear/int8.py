@@ -121,10 +121,10 @@ class Siblings:
         rows = x.reshape(-1, x.shape[-1])
         fitting = (member for member in self.members if member.layer.in_features == rows.shape[1])
         kernel = next(filter(None, (member.choose(rows, False)[0] for member in fitting)), None)
-        return kernel and kernel.round(rows)
+        return kernel.round(rows) if kernel else None
 
 
-def serves(layer: nn.Module) -> bool:
+def serves(layer: nn.Linear) -> bool:
     return type(layer) in (nn.Linear, Linear) and fits(layer.in_features, layer.out_features)
 
 

@@ -41,7 +41,7 @@ class Linear(nn.Linear):
     updates: tuple[Attached, ...] = ()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        super().__setstate__(state)
         self.handle = new_handle(self)
 
     def store(self, stored: Stored, dtype: torch.dtype | None = None) -> None:

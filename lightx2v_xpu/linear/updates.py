@@ -47,11 +47,11 @@ def merged(weight: Tensor, updates: Sequence[Update]) -> Tensor:
     for kind, tensors, factor in whole:
         wide = [x.to(dtype) for x in tensors]
         total = total.add(torch.kron(*wide) if kind == "kronecker" else wide[0], alpha=factor)
-    pairs = [(*tensors, factor) for kind, tensors, factor in updates if kind == "low rank"]
+    pairs = [(tensors[0], tensors[1], factor) for kind, tensors, factor in updates if kind == "low rank"]
     if not pairs:
         return (total * OFF_GRID).to(weight.dtype)
     # The largest factor is applied in fp32, so that a small one does not push fp16 factors out of range.
-    most = max(abs(factor) for *_, factor in pairs)
+    most = max(abs(factor) for _, _, factor in pairs)
     ups = torch.cat([up.to(dtype) * (factor / most) for up, _, factor in pairs], 1)
     downs = torch.cat([down.to(dtype) for _, down, _ in pairs])
     return torch.addmm(total, ups, downs, beta=OFF_GRID, alpha=OFF_GRID * most).to(weight.dtype)
