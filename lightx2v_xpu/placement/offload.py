@@ -2,6 +2,7 @@
 
 import mmap
 import tempfile
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from lightx2v_xpu.cache import FOLDER_VARIABLE, cache_folder
 from lightx2v_xpu.errors import UserError
 from lightx2v_xpu.integration.hooks import Hook, attach, detach
 from lightx2v_xpu.placement.devices import release_cache
-from lightx2v_xpu.placement.planning import Plan, is_mapped
+from lightx2v_xpu.placement.planning import Memory, Plan, encodes_whole, is_mapped
 
 # diffusers has no call that takes group offloading off again.
 GROUP_HOOKS = ("lazy_prefetch_group_offloading", "layer_execution_tracker", "group_offloading")
@@ -54,6 +55,31 @@ class OnDevice(Hook):
 
     def before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         torch.get_device_module(self.device).set_device(self.device)
+
+
+class TiledEncode(Hook):
+    """Tile an encode that would not fit in what is `left`, whatever the decode does."""
+
+    method = "encode"
+
+    def __init__(self, left: Memory) -> None:
+        self.left = left
+
+    def around(self, vae: Any, inner: Callable[..., Any], /, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if vae.use_tiling or x.ndim != 5 or encodes_whole(vae, self.left, *x.shape[2:]):
+            return inner(x, *args, **kwargs)
+        vae.enable_tiling()
+        try:
+            return inner(x, *args, **kwargs)
+        finally:
+            vae.disable_tiling()
+
+
+def tile_encodes(vae: nn.Module, left: Memory | None) -> None:
+    """None leaves tiling to the VAE's own setting."""
+    detach(vae, TiledEncode)
+    if left and hasattr(vae, "use_tiling"):
+        attach(vae, TiledEncode(left))
 
 
 def apply(pipe: Any, plan: Plan, device: torch.device) -> None:
@@ -103,7 +129,8 @@ def settle(pipe: Any) -> None:
     """Send back the streamed blocks that an interrupted run left on the device, where a change to them is lost."""
     for part in families.modules(pipe).values():
         for module in part.modules():
-            if hook := hasattr(module, "_diffusers_hook") and module._diffusers_hook.get_hook("group_offloading"):
+            registry = vars(module).get("_diffusers_hook")
+            if hook := registry and registry.get_hook("group_offloading"):
                 hook.group.offload_()
 
 

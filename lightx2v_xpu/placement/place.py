@@ -36,9 +36,13 @@ class Placement:
 
     def fit(self, pipe: Any, size: Size) -> None:
         """Plan for a video of (frames, height, width), and move the weights if the plan changes."""
+        from lightx2v_xpu.placement import offload
+
         needs = planning.estimate(pipe, *size)
         if (size, needs) == (self.size, self.needs):
             return
+        if self.plan and not self.plan.tiled and getattr(pipe.vae, "use_tiling", False):
+            self.tiled = True  # The user has turned it on since.
         memory = self._memory(pipe)
         if self.device.type != "cpu":
             devices.cap_memory(self.device, memory.device)
@@ -46,6 +50,7 @@ class Placement:
         while not self._enter(pipe, planning.choose(needs, memory, self._untried(size), self.tiled), size):
             pass
         assert self.plan is not None
+        offload.tile_encodes(pipe.vae, planning.left_for_vae(needs, memory, self.plan) if self.tiled is None else None)
         self.size, self.summary = size, f"{devices.device_name(self.device)}, {families.dtype_name(pipe)}, {self.plan}"
 
     def refit(self, pipe: Any) -> None:

@@ -31,6 +31,8 @@ HIDDEN_COPIES = 8
 """Tensors of the hidden width alive at a block's peak, an fp32 one counting twice."""
 DECODER_COPIES = 16
 """The same for a VAE's full-resolution activations, its caches included."""
+ENCODER_SHARE = 0.75
+"""What encoding needs, against decoding."""
 TILE_PIXELS = 256 * 256
 BATCHED_GUIDANCE = ("Allegro", "CogVideoX", "EasyAnimate", "Latte", "LTX", "Mochi", "Sana")
 
@@ -61,7 +63,11 @@ class Needs(NamedTuple):
         return leaner.get(plan, self.weights - self.offloaded(plan)) + self.step
 
     def decoding(self, plan: str, tiled: bool) -> int:
-        return max(self.weights - self.offloaded(plan), self.rest) + (self.tiled_decode if tiled else self.decode)
+        return self.beside_vae(plan) + (self.tiled_decode if tiled else self.decode)
+
+    def beside_vae(self, plan: str) -> int:
+        """The weights on the device while the VAE runs."""
+        return max(self.weights - self.offloaded(plan), self.rest)
 
     def peak(self, plan: str, tiled: bool) -> int:
         return max(self.denoising(plan), self.decoding(plan, tiled))
@@ -140,12 +146,7 @@ def estimate(pipe: Any, frames: int, height: int, width: int) -> Needs:
     remade = (each for each in layers if isinstance(each, Linear) and (each.form or each.updates))
     step += 2 * max((each.in_features * each.out_features for each in remade), default=0) * largest.dtype.itemsize
 
-    config, itemsize = pipe.vae.config, pipe.vae.dtype.itemsize
-    # Wan's decoder takes one latent frame at a time; the others take about ten frames, or their equivalent.
-    channels = config.get("decoder_base_dim") or config.get("base_dim") or min(config.get("block_out_channels", [128]))
-    at_once = min(frames, 4 if "base_dim" in config else 10)
-    per_pixel = at_once * channels * DECODER_COPIES * itemsize // (config.get("patch_size") or 1) ** 2
-    output = 3 * frames * height * width * 3 * itemsize  # Three copies of the RGB frames.
+    per_pixel, output = _stock_decode(pipe.vae, frames), _frames(pipe.vae, frames, height, width)
     tile = TILE_PIXELS if hasattr(pipe.vae, "use_tiling") else height * width
     decode = footprint(pipe.vae, frames, height, width)
     if decode:  # The fast decoder is on, and what it needs for each pixel is less.
@@ -162,6 +163,33 @@ def estimate(pipe: Any, frames: int, height: int, width: int) -> Needs:
         step_tensor=tokens * max(widths) * largest.dtype.itemsize,
         decode_tensor=2 * per_pixel // DECODER_COPIES * height * width,  # Upsampled, before its channels are halved.
     )
+
+
+def _stock_decode(vae: Any, frames: int) -> int:
+    """Bytes for each pixel of a frame."""
+    config = vae.config
+    # Wan's decoder takes one latent frame at a time; the others take about ten frames, or their equivalent.
+    channels = config.get("decoder_base_dim") or config.get("base_dim") or min(config.get("block_out_channels", [128]))
+    at_once = min(frames, 4 if "base_dim" in config else 10)
+    return int(at_once * channels * DECODER_COPIES * vae.dtype.itemsize // (config.get("patch_size") or 1) ** 2)
+
+
+def _frames(vae: Any, frames: int, height: int, width: int) -> int:
+    """Three copies of the RGB frames."""
+    return int(3 * frames * height * width * 3 * vae.dtype.itemsize)
+
+
+def left_for_vae(needs: Needs, memory: Memory, plan: Plan) -> Memory:
+    """The device's memory beside the weights that are on it while the VAE runs."""
+    return memory._replace(device=int(memory.device * USABLE) - needs.beside_vae(plan.name))
+
+
+def encodes_whole(vae: Any, left: Memory, frames: int, height: int, width: int) -> bool:
+    """Encoding stays in fp32, so it can need tiles where the fast decoder does not."""
+    working = ENCODER_SHARE * _stock_decode(vae, frames) * height * width
+    tensor = 2 * working / DECODER_COPIES
+    fits = working + _frames(vae, frames, height, width) <= left.device
+    return fits and tensor <= (left.largest_allocation or math.inf)
 
 
 def size(module: nn.Module) -> int:

@@ -70,6 +70,28 @@ def test_tiling_that_the_user_turned_on_stays_on():
     pipe = tiny.build("wan")
     pipe.vae.enable_tiling()
     assert place(pipe, "cpu").vae.use_tiling
+    pipe = tiny.load()
+    pipe.vae.enable_tiling()
+    pipe.enable_xpu_acceleration()
+    assert pipe.vae.use_tiling
+
+
+@pytest.mark.parametrize(("tile_vae", "tiled"), [(None, [False, True]), (False, [False, False])])
+def test_an_encode_is_tiled_by_its_own_size(monkeypatch, tile_vae, tiled):
+    pipe, seen = tiny.load(), []
+    place(pipe, "cpu", max_memory=0.01, tile_vae=tile_vae)
+    monkeypatch.setattr(pipe.vae, "_encode", lambda x: seen.append(pipe.vae.use_tiling) or torch.zeros(1, 2, 1, 1, 1))
+    for side in (32, 1024):
+        pipe.vae.encode(torch.zeros(()).expand(1, 3, 9, side, side))
+    assert (seen, pipe.vae.use_tiling) == (tiled, False)
+
+
+def test_every_plan_gives_the_same_accelerated_video_from_8_bit_weights():
+    pipe = tiny.load(int8=True)
+    pipe.enable_xpu_acceleration(backend="torch")
+    expected = tiny.run(pipe).frames
+    for plan in reversed(PLANS):
+        assert np.array_equal(tiny.run(place(pipe, "cpu", plan=plan)).frames, expected)
 
 
 def run_out_of_memory(pipe, plans):

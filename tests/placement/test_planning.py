@@ -65,6 +65,9 @@ def test_with_the_fast_decoder_an_8_gb_card_decodes_480p_whole(pipes):
         decoder.disable(pipes["1.3b"])
     memory = Memory(int(0.95 * 8 * GB) - DESKTOP_RESERVE, 32 * GB, largest_allocation=4 * GB)
     assert choose(needs, memory, list(PLANS)) == Plan("model-offload")
+    left, vae = planning.left_for_vae(needs, memory, Plan("model-offload")), pipes["1.3b"].vae
+    assert not planning.encodes_whole(vae, left, 81, 480, 832)  # Its tensors peak at 5.3 GB, beside the frames.
+    assert planning.encodes_whole(vae, left, 1, 480, 832)
 
 
 def test_a_decode_with_a_tensor_over_the_drivers_limit_is_tiled(pipes):
