@@ -1,15 +1,12 @@
 """Matching a file's weights to a weightless model, and filling the model with them."""
 
 import re
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lightx2v_xpu.errors import UserError
-from lightx2v_xpu.integration import int8 as int8_layers
 from lightx2v_xpu.linear import Stored, adopt, quantise
 from lightx2v_xpu.loading import forms, names, rows, sources
 from lightx2v_xpu.loading.checkpoint import Checkpoint
@@ -44,7 +41,7 @@ def matched(file: Checkpoint, component: str, model: Any) -> Weights:
         with sources.loading(f"{file.path} as {type(model).__name__}"):
             weights = max(own, _converted(own, component, model), key=lambda each: len(each.keys() & wanted.keys()))
 
-    foreign = f"{file.path} seems to be {names.kind(own)[1]}, but not this model's {type(model).__name__}"
+    foreign = f"{file.path} seems to be {names.kind(own)[1]}, and does not fit this model's {type(model).__name__}"
     if not (shared := [name for name in wanted if name in weights]):
         raise UserError(f"{foreign}: it holds {sources.some(own)}.")
     for name in shared:
@@ -52,7 +49,7 @@ def matched(file: Checkpoint, component: str, model: Any) -> Weights:
             raise UserError(f"{foreign}: its {name} is {list(found)}, not {list(wanted[name])}.")
     if missing := (wanted.keys() - weights.keys()) or _unscaled(model, weights, shared):
         raise UserError(f"{file.path} is incomplete, or for another model: it lacks {sources.some(missing)}.")
-    if extra := [name for name in weights if name not in wanted and not _is_spare(name, component, model)]:
+    if extra := [name for name in weights.keys() - wanted.keys() - {*tied} if not _is_spare(name, component, model)]:
         raise UserError(f"{foreign}, which has no place for {sources.some(extra)}.")
     return {name: weights[name] for name in wanted}
 
@@ -63,14 +60,16 @@ def squeezed(shape: Any) -> list[int]:
 
 
 def _converted(weights: Weights, component: str, model: Any) -> Weights:
-    rename: Callable[[str], str]
     if type(model).__name__ == "AutoencoderKLWan":
-        rename = partial(names.wan_vae, res_blocks=model.config.num_res_blocks)
-    elif "encoder" in component:
-        rename = names.encoder
-    else:
+        return {names.wan_vae(name, model.config.num_res_blocks): each for name, each in weights.items()}
+    if "encoder" not in component:
         return _by_diffusers(weights, "vae." if component == "vae" else "", model)
-    return {rename(name): each for name, each in weights.items()}
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightRenaming, rename_source_key
+
+    rules = [each for each in get_model_conversion_mapping(model) if isinstance(each, WeightRenaming)]
+    base, wanted = model.base_model_prefix, model.state_dict()
+    return {rename_source_key(names.t5(name), rules, [], base, wanted)[0]: each for name, each in weights.items()}
 
 
 def _by_diffusers(weights: Weights, prefix: str, model: Any) -> Weights:
@@ -98,15 +97,13 @@ def _by_diffusers(weights: Weights, prefix: str, model: Any) -> Weights:
     return {names.FIXES.get(name, name): restored(tensor) for name, tensor in converted.items()}
 
 
-def _in_block(model: nn.Module, name: str) -> nn.Linear | None:
-    """The linear layer whose weight `name` is, if a block holds it. Outside blocks, models read weights directly."""
-    layer = model.get_submodule(name.rpartition(".")[0])
-    return layer if isinstance(layer, nn.Linear) and re.search(r"\.\d+\..*weight$", name) else None
+def _is_linear_weight(model: nn.Module, name: str) -> bool:
+    return name.endswith(".weight") and isinstance(model.get_submodule(name.removesuffix(".weight")), nn.Linear)
 
 
 def _unscaled(model: nn.Module, weights: Weights, used: list[str]) -> set[str]:
     """fp8 needs no scales, but where the other layers have one, a layer without is hundreds of times too large."""
-    narrow = [name for name in used if weights[name].data.itemsize == 1 and _in_block(model, name)]
+    narrow = [name for name in used if weights[name].data.itemsize == 1 and _is_linear_weight(model, name)]
     lacking = {f"{name}_scale" for name in narrow if forms.is_plain(weights[name])}
     return lacking if any(weights[name].scale is not None for name in narrow) else set()
 
@@ -121,13 +118,17 @@ def _is_spare(name: str, component: str, model: Any) -> bool:
 
 def fill(model: Any, weights: Weights, dtype: torch.dtype, int8: bool = False) -> None:
     """The blocks' quantised weights stay as they are stored. With `int8`, their others are rounded to 8 bits."""
-    to_round = {f"{name}.weight" for name in int8_layers.block_layers(model)} if int8 else set()
+    from lightx2v_xpu.integration.int8 import block_layers
+
+    to_round = {f"{name}.weight" for name in block_layers(model)} if int8 else set()
     for name, stored in weights.items():
         owner, _, leaf = name.rpartition(".")
         module, wanted = model.get_submodule(owner), dtype_of(model, name, dtype)
         if name in to_round and stored.data.itemsize > 1:
             stored = quantise(forms.widen(stored, torch.float32))
-        if (stored.data.itemsize == 1 or not forms.is_plain(stored)) and _in_block(model, name):
+        is_packed = stored.data.itemsize == 1 or not forms.is_plain(stored)
+        # Outside their numbered blocks, models read weights directly.
+        if is_packed and re.search(r"\.\d+\.", name) and _is_linear_weight(model, name):
             adopt(module).store(stored, wanted)
             continue
         empty = getattr(module, leaf)

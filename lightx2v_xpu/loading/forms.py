@@ -50,6 +50,8 @@ def from_safetensors(tensors: dict[str, Tensor], header: dict[str, str]) -> dict
         layer = name.removesuffix("._data").removesuffix(".weight")
         scale = next((left.pop(key) for each in SCALES if (key := f"{layer}.{each}") in left), None)
         found[f"{layer}.weight"] = _paired(layer, left.pop(name), scale, markers.get(names.bare(layer)))
+    if any(name.endswith("scaled_fp8") for name in tensors) and all(map(is_plain, found.values())):
+        raise ValueError("it is incomplete: it is marked as scaled fp8, and has no scales.")
     if other := [name for name in left if OTHER_FORMS.search(name)]:
         raise UnknownFormError(sources.some(other))
     return found | {name: Stored(tensor) for name, tensor in left.items()}

@@ -4,6 +4,7 @@ import logging
 import math
 import re
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -78,7 +79,7 @@ def _targets(model: nn.Module, prefix: str) -> dict[str, Target]:
     return table
 
 
-def _by_diffusers(changes: list[Change], pipe: Any) -> Any:
+def _by_diffusers(changes: list[Change], pipe: Any) -> Callable[[Change], list[Change]]:
     """A function that renames a change as diffusers does the family's own names, splitting it if its layer is fused."""
     heights = {each.layer: (shape_of(each.kind, each.tensors) or (1,))[0] for each in changes}
     layers, marked = list(heights), {}

@@ -93,9 +93,9 @@ def add_loras(pipe: Any, loras: Sequence[Lora]) -> None:
 
 def _attach(target: Target, change: Change, weight: Tensor, sums: dict[Target, Sum]) -> None:
     module, name, shape = target
-    if type(getattr(module, "weight", getattr(module, name))) is not nn.Parameter:
-        raise ValueError(f"another library has quantised {change.layer}. Use --int8, or an fp8 or GGUF file.")
     if isinstance(module, nn.Linear):
+        if type(module.weight) is not nn.Parameter:
+            raise ValueError(f"another library has quantised {change.layer}. Use --int8, or an fp8 or GGUF file.")
         layer = adopt(module)
         if change.row_norms is not None:
             difference = _difference(change, dequantise(layer.stored(), torch.float32))

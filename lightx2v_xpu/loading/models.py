@@ -12,7 +12,6 @@ from torch import nn
 
 from lightx2v_xpu import assets, families
 from lightx2v_xpu.errors import UserError
-from lightx2v_xpu.integration import int8 as int8_layers
 from lightx2v_xpu.loading import components, folders, names, sources, wan
 from lightx2v_xpu.loading.checkpoint import Checkpoint
 from lightx2v_xpu.loading.defaults_file import read_defaults
@@ -120,6 +119,8 @@ def _matched(file: Checkpoint, name: str, sketch: Any) -> components.Weights:
 
 def load(sketch: Any, files: Files, dtype: torch.dtype, int8: bool = False) -> Any:
     """The pipeline that `outline` sketched. `int8` stores the blocks' 16-bit weights in 8 bits."""
+    from lightx2v_xpu.integration.int8 import mark
+
     origins, denoisers = sketch._xpu_origins, families.denoisers(sketch)
     if not (int8 or files.transformers):
         _warn_if_too_large(sketch, dtype)
@@ -147,7 +148,7 @@ def load(sketch: Any, files: Files, dtype: torch.dtype, int8: bool = False) -> A
             parts[name] = blank(name)
             components.fill(parts[name], weights[name], dtype, int8 and name in denoisers)
     for name in denoisers if int8 else ():
-        int8_layers.mark(parts[name])
+        mark(parts[name])
 
     arguments = {**sketch.config, **parts}
     pipe = type(sketch)(
@@ -160,11 +161,15 @@ def load(sketch: Any, files: Files, dtype: torch.dtype, int8: bool = False) -> A
 
 
 def _fetch(sketch: Any, origins: Origins) -> Path:
-    """The model's folder. From the Hub, only the components that have no file are downloaded."""
-    from diffusers import DiffusionPipeline
+    folder = Path(origins.model) if Path(origins.model).is_dir() else _download(sketch, origins)
+    # The libraries would take the path of a missing folder for a name on the Hub.
+    if absent := [name for name in origins.from_model if not (folder / name).is_dir()]:
+        raise UserError(f"{folder} is incomplete: it has no {sources.some(absent)}.")
+    return folder
 
-    if Path(origins.model).is_dir():
-        return Path(origins.model)
+
+def _download(sketch: Any, origins: Origins) -> Path:
+    """Only the components that have no file."""
     try:
         sources.model_file(origins.model, "model_index.json")
     except UserError as error:  # `outline` has read it already, unless Wan was recognised.
@@ -176,15 +181,7 @@ def _fetch(sketch: Any, origins: Origins) -> Path:
         ) from None
     with sources.loading(origins.model):
         skipped = dict.fromkeys(sketch.components.keys() - origins.from_model)
-        return Path(DiffusionPipeline.download(origins.model, **skipped))
-
-
-def downloads(sketch: Any) -> list[str]:
-    """The models and files on the Hub that loading `sketch` would ask for."""
-    files, model, from_model = sketch._xpu_origins
-    return [
-        str(each) for each in [*files.values(), *[model] * bool(from_model)] if not Path(each).expanduser().exists()
-    ]
+        return Path(type(sketch).download(origins.model, **skipped))
 
 
 def load_vae(model: str | None, file: Source | None, dtype: torch.dtype) -> Any:

@@ -89,15 +89,15 @@ def kind(names: Iterable[str]) -> tuple[str | None, str]:
     """The component that tensors of these names belong to, and a description of it."""
     lines = "\n".join(map(bare, names))
     found = ((component, words) for pattern, component, words in KINDS if re.search(pattern, lines, re.MULTILINE))
-    return next(found, (None, "no model that is known here"))
+    return next(found, (None, "of an unknown kind"))
 
 
 def option(component: str) -> str:
     return f"--{component.replace('_', '-')}"
 
 
-def encoder(name: str) -> str:
-    return _renamed(name, T5 | {r"^(vision_model|text_model|model)\.": ""})
+def t5(name: str) -> str:
+    return _renamed(name, T5)
 
 
 def wan_vae(name: str, res_blocks: int = 2) -> str:

@@ -114,7 +114,7 @@ def _others(files: dict[str, Checkpoint], config: dict[str, Any]) -> dict[str, A
         check(file, "channels", parts["image_encoder"].config.hidden_size, config["image_dim"])
         side = parts["image_encoder"].config.image_size
         size = {"height": side, "width": side}
-        parts["image_processor"] = transformers.CLIPImageProcessor(size=size, do_center_crop=False)
+        parts["image_processor"] = transformers.CLIPImageProcessorPil(size=size, do_center_crop=False)
     return parts
 
 
@@ -161,7 +161,7 @@ def vae(file: Checkpoint) -> Any:
 def _text_encoder(file: Checkpoint) -> Any:
     from transformers import UMT5Config, UMT5EncoderModel
 
-    shapes, first = Shapes(file, "text_encoder", names.encoder), "encoder.block.0.layer"
+    shapes, first = Shapes(file, "text_encoder", names.t5), "encoder.block.0.layer"
     words, width = shapes["shared.weight"]
     buckets, heads = shapes[f"{first}.0.SelfAttention.relative_attention_bias.weight"]
     config = UMT5Config(
@@ -179,7 +179,7 @@ def _text_encoder(file: Checkpoint) -> Any:
 def _image_encoder(file: Checkpoint) -> Any:
     from transformers import CLIPVisionConfig, CLIPVisionModel
 
-    shapes = Shapes(file, "image_encoder", names.encoder)
+    shapes = Shapes(file, "image_encoder", lambda name: name.removeprefix("vision_model."))
     width, *_, patch = shapes["embeddings.patch_embedding.weight"]
     config = CLIPVisionConfig(
         hidden_size=width,

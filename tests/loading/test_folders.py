@@ -56,3 +56,10 @@ def test_a_file_that_is_cut_off_or_of_another_size_is_named(tmp_path, component)
     save_file(wider, file, {"format": "pt"})
     with pytest.raises(UserError, match=f"{file.name} is for another model"):
         load_pipeline(folder, "cpu")
+
+
+def test_a_missing_component_is_not_sought_on_the_hub(tmp_path, monkeypatch):
+    shutil.copytree(tiny.folder(), tmp_path / "model", ignore=shutil.ignore_patterns("text_encoder"))
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(UserError, match="model is incomplete: it has no text_encoder"):
+        load_pipeline("model", "cpu")

@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from safetensors.torch import load_file
 
 from lightx2v_xpu import assets
 from lightx2v_xpu.errors import UserError
@@ -113,15 +114,20 @@ def marker(**options):
         ({f"{LAYER}.weight_scale": torch.tensor(torch.nan)}, "damaged"),
         ({f"{LAYER}.weight_scale": None}, "incomplete.*blocks.1.attn1.to_v.weight_scale"),
         ({f"{LAYER}.weight_scale": None, f"{LAYER}.weight": torch.ones(64, 64, dtype=torch.int8)}, "lacks the scale"),
+        ({"head.head.weight_scale": None}, "incomplete.*proj_out.weight_scale"),
         ({f"{LAYER}.weight_zero": torch.ones(64)}, "no place for.*weight_zero"),
     ],
 )
 def test_a_form_that_would_give_noise_is_refused(tmp_path, change, message):
-    from safetensors.torch import load_file
-
     file, _ = saved.save(
         tmp_path / "good", saved.renamed(tiny.wan_transformer().state_dict(), saved.WAN), "LightX2V fp8"
     )
     tensors = {name: tensor for name, tensor in (load_file(file) | change).items() if tensor is not None}
     with pytest.raises(UserError, match=f"bad.safetensors.*{message}"):
         tiny.load(transformer=saved.write(tmp_path / "bad.safetensors", tensors))
+
+
+def test_a_scaled_file_that_has_lost_every_scale(tmp_path):
+    tensors = {"scaled_fp8": torch.zeros(2, dtype=FP8), f"{LAYER}.weight": torch.ones(64, 64, dtype=FP8)}
+    with pytest.raises(UserError, match="has no scales"):
+        checkpoint.read(saved.write(tmp_path / "bad.safetensors", tensors))

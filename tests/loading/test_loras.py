@@ -11,11 +11,12 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from lightx2v_xpu.errors import UserError
 from lightx2v_xpu.linear import Linear, dequantise
 from lightx2v_xpu.loading.loras import Lora, add_loras, find_loras, lora_weights, set_lora_weights
+from lightx2v_xpu.loading.models import outline
 from tests import tiny
 from tests.loading import saved
 from tests.loading.saved import WAN, respell
 
-LAYER, OWN = "blocks.1.attn1.to_v", "diffusion_model.blocks.1.self_attn.v"
+OWN = "diffusion_model.blocks.1.self_attn.v"
 SPELLINGS = {
     "diffusion_model.": lambda name: "diffusion_model." + respell(name, WAN),
     "model.diffusion_model.": lambda name: "model.diffusion_model." + respell(name, WAN),
@@ -250,15 +251,20 @@ def test_other_families_take_loras_as_diffusers_does(tmp_path, family, spell, la
                 torch.testing.assert_close(layer(x), stock.transformer.get_submodule(name)(x), atol=1e-5, rtol=1e-4)
 
 
-def test_an_update_to_the_connectors_of_ltx_2(tmp_path):
-    pipe = tiny.build("ltx")
-    pipe.lora_state_dict = diffusers.LTX2Pipeline.lora_state_dict
-    pipe.connectors = nn.ModuleDict({"text_proj_in": nn.Linear(6, 4, bias=False)})
-    parts, difference = low_rank("lora_A.weight", "lora_B.weight")((4, 6))
-    tensors = saved.prefixed("text_embedding_projection.aggregate_embed.", parts)
-    add_loras(pipe, [Lora(saved.write(tmp_path / "a.safetensors", tensors))])
-    layer = pipe.connectors.text_proj_in
-    torch.testing.assert_close(layer(torch.eye(6)).T, layer.weight + difference)
+def test_ltx_2_takes_updates_to_its_connectors_too(tmp_path):
+    layers = {
+        "text_embedding_projection.aggregate_embed": lambda pipe: pipe.connectors.text_proj_in,
+        "diffusion_model.audio_patchify_proj": lambda pipe: pipe.transformer.audio_proj_in,
+    }
+    stock, tensors, wanted = tiny.build("ltx2"), {}, []
+    for name, layer in layers.items():
+        parts, difference = low_rank("lora_A.weight", "lora_B.weight")(layer(stock).weight.shape)
+        tensors |= saved.prefixed(f"{name}.", parts)
+        wanted.append(layer(stock).weight + difference)
+    pipe = tiny.load("ltx2", dtype=torch.float32, loras=[Lora(saved.write(tmp_path / "a.safetensors", tensors))])
+    for layer, weight in zip((find(pipe) for find in layers.values()), wanted, strict=True):
+        eye = torch.eye(layer.in_features)
+        torch.testing.assert_close((layer(eye) - layer(eye * 0)).T, weight)
 
 
 def pair(layer, columns=64):
@@ -283,8 +289,6 @@ def pair(layer, columns=64):
     ],
 )
 def test_a_file_with_a_tensor_that_would_have_no_effect_is_refused(tmp_path, tensors, message):
-    from lightx2v_xpu.loading.models import outline
-
     with pytest.raises(UserError, match=f"bad.safetensors.*{message}") as refusal:
         find_loras(outline(str(tiny.folder())), [Lora(saved.write(tmp_path / "bad.safetensors", tensors))])
     assert "\n" not in str(refusal.value)

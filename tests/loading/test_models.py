@@ -1,8 +1,5 @@
 import json
 import shutil
-import socket
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 import torch
@@ -35,8 +32,11 @@ def load(model, dtype=torch.bfloat16, int8=False, **given):
     return models.load(models.outline(str(model), files), files, dtype, int8)
 
 
-@pytest.mark.parametrize("family", ["wan_image", "hunyuan", "ltx", "cogvideox"])
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    ("family", "dtype"),
+    [(family, torch.bfloat16) for family in ("wan_image", "hunyuan", "ltx", "ltx2", "cogvideox", "mochi")]
+    + [("wan", torch.float16)],
+)
 def test_folders_and_single_files_give_what_diffusers_loads(tmp_path, family, dtype):
     folder, built = tiny.folder(family), tiny.build(family)
     dtypes = {"default": dtype, "vae": torch.float32 if "wan" in family else dtype}
@@ -86,10 +86,10 @@ def test_int8_halves_the_blocks(tmp_path, source):
         ),
         (lambda weights: {name: each for name, each in weights.items() if LAYER not in name}, f"incomplete.*{LAYER}"),
         (lambda weights: tiny.wan_transformer(num_layers=4).state_dict(), "no place for blocks.3"),
-        (lambda weights: tiny.build("hunyuan").transformer.state_dict(), "HunyuanVideo.*not this model's"),
+        (lambda weights: tiny.build("hunyuan").transformer.state_dict(), "HunyuanVideo.*not fit this model's"),
         (lambda weights: tiny.build("wan").vae.state_dict(), "seems to be a VAE.*Pass it as --vae"),
         (lambda weights: {f"{LAYER}.lora_A.weight": torch.ones(1, 1)}, "seems to be a LoRA.*Pass it as --lora"),
-        (lambda weights: {"line\nbreak": torch.ones(1)}, r"no model that is known.*line\\nbreak"),
+        (lambda weights: {"line\nbreak": torch.ones(1)}, r"unknown kind.*line\\nbreak"),
     ],
     ids=["another size", "incomplete", "deeper", "another family", "a VAE", "a LoRA", "unknown"],
 )
@@ -167,47 +167,9 @@ def test_defaults_with_a_mistake_are_refused(defaults_file, stated, message):
         load_pipeline(defaults_file.parent, "cpu")
 
 
-@pytest.fixture
-def use_hub(monkeypatch, tmp_path):
-    """Point the Hub's client at a port on loopback."""
-    from huggingface_hub import constants
-    from huggingface_hub.utils import _http
-
-    def use(port):
-        address = f"http://127.0.0.1:{port}"
-        monkeypatch.setattr(constants, "ENDPOINT", address)
-        monkeypatch.setattr(
-            constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}"
-        )
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.delattr(_http, "time")  # No waiting for retries.
-
-    return use
-
-
-def test_an_unreachable_hub(use_hub):
-    with socket.socket() as silent:
-        silent.bind(("127.0.0.1", 0))
-        use_hub(silent.getsockname()[1])
-        with pytest.raises(UserError, match=r"cannot be downloaded from the Hub.*refused"):
-            load_pipeline("owner/model", "cpu")
-
-
-@pytest.mark.parametrize(("code", "message"), [("RepoNotFound", "no public model"), ("GatedRepo", "hf auth login")])
-def test_a_hub_that_refuses(use_hub, code, message):
-    class Hub(BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            self.send_response(401)
-            self.send_header("X-Error-Code", code)
-            self.end_headers()
-
-    with HTTPServer(("127.0.0.1", 0), Hub) as hub:
-        threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
-        use_hub(hub.server_port)
-        try:
-            with pytest.raises(UserError, match=message):
-                load_pipeline("owner/model", "cpu")
-        finally:
-            hub.shutdown()
+def test_a_language_model_with_its_head_serves_as_the_encoder(tmp_path):
+    """As ComfyUI keeps HunyuanVideo's."""
+    encoder = tiny.build("hunyuan").text_encoder
+    tensors = saved.prefixed("model.", encoder.state_dict()) | {"lm_head.weight": torch.ones(8, 16)}
+    pipe = load(tiny.folder("hunyuan"), torch.float32, text_encoder=saved.write(tmp_path / "a.safetensors", tensors))
+    torch.testing.assert_close(pipe.text_encoder.state_dict(), encoder.state_dict())

@@ -98,7 +98,7 @@ def test_image_to_video(tmp_path, experts):
         whole = transformers.CLIPVisionModelWithProjection(config).eval()
         tensors = whole.state_dict() | {"vision_model.embeddings.position_ids": torch.arange(5)[None]}
         given["image_encoder"] = saved.write(tmp_path / "clip.safetensors", tensors)
-        processor = transformers.CLIPImageProcessor(size={"height": 16, "width": 16}, do_center_crop=False)
+        processor = transformers.CLIPImageProcessorPil(size={"height": 16, "width": 16}, do_center_crop=False)
         options = {"image_encoder": whole, "image_processor": processor}
     pipe, image = load(**given), Image.radial_gradient("L").convert("RGB")
     reference = stock(diffusers.WanImageToVideoPipeline, parts, pipe, **options)
@@ -110,7 +110,6 @@ def test_first_and_last_frame_positions(tmp_path):
     parts = saved.released_wan(experts=1, in_channels=36, image_dim=32, added_kv_proj_dim=128, pos_embed_seq_len=10)
     sketch = models.outline(None, Files.find(**saved.save_set(tmp_path, parts)))
     assert (sketch.transformer.config.pos_embed_seq_len, sketch.scheduler.config.flow_shift) == (10, 16)
-    assert models.downloads(sketch) == ["Wan-AI/Wan2.1-I2V-14B-480P-Diffusers"]
 
 
 @pytest.fixture
@@ -120,6 +119,8 @@ def given(tmp_path):
 
 def test_one_file_with_every_component(tmp_path, given):
     text = load_file(given["text_encoder"])
+    text["encoder.embed_tokens.weight"] = text["shared.weight"]
+    text["encoder.embed_tokens.scale_weight"] = text["shared.scale_weight"]
     tensors = {
         "text_encoders.spiece_model": text.pop("spiece_model"),
         "text_encoders.umt5xxl.logit_scale": torch.ones(()),
@@ -132,19 +133,9 @@ def test_one_file_with_every_component(tmp_path, given):
     assert np.array_equal(video(load(transformer=file)), video(load(**given)))
 
 
-def test_only_what_has_no_file_comes_from_the_hub(tmp_path, monkeypatch, given):
-    whole, asked = load(**given), []
-    assert models.downloads(models.outline(None, Files.find(**given))) == []
-    with pytest.raises(UserError, match=r"vae of Wan-AI.*--vae"):
+def test_a_set_with_a_file_too_few_names_it_when_offline(given):
+    with pytest.raises(UserError, match=r"vae of Wan-AI.*Give --vae"):
         load(**given | {"vae": None})
-
-    folder = tmp_path / "hub"
-    whole.vae.save_pretrained(folder / "vae")
-    whole.save_config(folder)
-    monkeypatch.setattr(models.sources, "model_file", lambda model, name: folder / name)
-    monkeypatch.setattr(diffusers.DiffusionPipeline, "download", lambda _, **skipped: asked.append(skipped) or folder)
-    assert np.array_equal(video(load(**given | {"vae": None})), video(whole))
-    assert {"transformer", "text_encoder", "tokenizer"} <= asked[0].keys() - {"vae"} == asked[0].keys()
 
 
 def test_the_bundled_model_in_single_files(tmp_path):
@@ -204,5 +195,5 @@ def test_sets_that_do_not_go_together(tmp_path, given):
     refused("narrow.*--model", transformer=file("narrow", tiny.wan_transformer().state_dict()))
     other = saved.released_wan(latents=48, experts=1, vae=wan.VAE_2_2)
     refused("48 latent channels; the transformer takes 16", vae=file("vae22", saved.vae_tensors(other["vae"])))
-    refused("5b.*not this model's", transformer=[high, file("5b", other["transformer"].state_dict())])
+    refused("5b.*not fit this model's", transformer=[high, file("5b", other["transformer"].state_dict())])
     refused("16 channels; the transformer takes 64", text_encoder=file("t5", tiny.t5()["text_encoder"].state_dict()))
