@@ -1,5 +1,5 @@
-"""The web page: a thin front end over `generation.generate` and `generation.compare`."""
+"""The web page: a queue and a gallery over `generation.generate` and `generation.compare`."""
 
-from lightx2v_xpu.ui.page import serve
+from lightx2v_xpu.ui.server import serve
 
 __all__ = ["serve"]
