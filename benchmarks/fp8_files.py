@@ -24,7 +24,7 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 import torch
 from diffusers import AutoencoderKLWan, WanTransformer3DModel
 from safetensors.torch import save_file
-from sentencepiece.sentencepiece_model_pb2 import ModelProto
+from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 from torch import Tensor, nn
 from transformers import UMT5Config, UMT5EncoderModel
 

@@ -34,6 +34,14 @@ def load_model(folder: Path, model_class: Any, dtype: torch.dtype) -> Any:
     return model
 
 
+def load_other(folder: Path, part_class: Any) -> Any:
+    """A scheduler, processor or tokenizer. transformers would give the last an empty vocabulary if it found none."""
+    files = getattr(part_class, "vocab_files_names", {}).values()
+    if files and not any((folder / name).is_file() for name in {*files, "tokenizer.json"}):
+        raise UserError(f"{folder} is incomplete: it has no {' or '.join(files)}.")
+    return part_class.from_pretrained(folder)
+
+
 def fill_in_int8(folder: Path, model: Any, dtype: torch.dtype) -> None:
     """Round a weightless transformer's weights as they are read. One shard is open at a time."""
     files = _weight_files(folder)

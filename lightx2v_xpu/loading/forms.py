@@ -3,7 +3,8 @@
 import json
 import re
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,7 +28,8 @@ class UnknownFormError(ValueError):
         super().__init__(f"it is quantised in an unknown form ({what}). Use a 16-bit, fp8, int8 or GGUF file.")
 
 
-class Blocks(NamedTuple):
+@dataclass(frozen=True)
+class Blocks:
     """Decodes rows of GGUF's blocks."""
 
     function: Callable[[Tensor, int, int], Tensor]
@@ -58,7 +60,8 @@ def from_safetensors(tensors: dict[str, Tensor], header: dict[str, str]) -> dict
 
 
 def _paired(layer: str, data: Tensor, scale: Tensor | None, marker: Any) -> Stored:
-    options = {"format": marker} if isinstance(marker, str) else (marker or {}).get("params", {}) | (marker or {})
+    marker = {"format": marker} if isinstance(marker, str) else marker or {}
+    options: dict[str, Any] = marker.get("params", {}) | marker
     if (form := options.get("format")) and form not in FORMATS:
         raise UnknownFormError(f"{form!a}")
     if form and data.dtype == torch.uint8:
@@ -73,8 +76,8 @@ def _paired(layer: str, data: Tensor, scale: Tensor | None, marker: Any) -> Stor
         raise UnknownFormError(f"{layer} has {list(scale.shape)} scales for a weight of {list(data.shape)}")
     if not (scale := scale.float().reshape(-1)).isfinite().all():
         raise ValueError(f"it is damaged: the scale of {layer}.weight is not a number.")
-    group = options.get("convrot_groupsize", 256) if options.get("convrot") else 0
-    if group and (group not in (4, 16, 64, 256, 1024, 4096) or data.shape[-1] % group):
+    group: int = options.get("convrot_groupsize", 256) if options.get("convrot") else 0
+    if options.get("convrot") and (group not in (4, 16, 64, 256, 1024, 4096) or data.shape[-1] % group):
         raise UnknownFormError(f"{layer} is rotated in groups of {group!a}")
     return _matrix_or_plain(Stored(data, scale, group))
 

@@ -82,7 +82,8 @@ def _targets(model: nn.Module, prefix: str) -> dict[str, Target]:
 def _by_diffusers(changes: list[Change], pipe: Any) -> Callable[[Change], list[Change]]:
     """A function that renames a change as diffusers does the family's own names, splitting it if its layer is fused."""
     heights = {each.layer: (shape_of(each.kind, each.tensors) or (1,))[0] for each in changes}
-    layers, marked = list(heights), {}
+    layers = list(heights)
+    marked: dict[str, torch.Tensor] = {}
     for number, (layer, height) in enumerate(heights.items()):
         down, up = torch.ones(1, 1), rows.marks(number, height)
         if layer.startswith("lora_unet_"):

@@ -142,7 +142,7 @@ def load(sketch: Any, files: Files, dtype: torch.dtype, int8: bool = False) -> A
             elif issubclass(part_class, nn.Module):
                 parts[name] = folders.load_model(folder / name, part_class, dtype_for(parts[name], dtype))
             else:
-                parts[name] = part_class.from_pretrained(folder / name)
+                parts[name] = folders.load_other(folder / name, part_class)
     for name, source in origins.files.items():
         with sources.loading(str(source)):
             parts[name] = blank(name)
@@ -151,12 +151,10 @@ def load(sketch: Any, files: Files, dtype: torch.dtype, int8: bool = False) -> A
         mark(parts[name])
 
     arguments = {**sketch.config, **parts}
-    pipe = type(sketch)(
-        **{key: arguments[key] for key in inspect.signature(type(sketch)).parameters if key in arguments}
-    )
-    pipe.register_to_config(
-        **{key: arguments[key] for key in ("_name_or_path", families.DEFAULTS_KEY) if key in arguments}
-    )
+    taken = inspect.signature(type(sketch)).parameters
+    pipe = type(sketch)(**{key: value for key, value in arguments.items() if key in taken})
+    defaults = {families.DEFAULTS_KEY: families.own_defaults(sketch)}
+    pipe.register_to_config(_name_or_path=sketch.name_or_path, **defaults)
     return pipe
 
 

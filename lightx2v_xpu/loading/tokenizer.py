@@ -11,7 +11,7 @@ PAD, END = 0, 1
 
 
 def from_sentencepiece(serialised: Tensor) -> Any:
-    from sentencepiece.sentencepiece_model_pb2 import ModelProto
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
     model = ModelProto.FromString(serialised.numpy().tobytes())
     pieces = [(each.piece, each.score, each.type) for each in model.pieces]

@@ -1,10 +1,12 @@
 import shutil
 
 import pytest
+import transformers
 from safetensors.torch import load_file, save_file
 
 from lightx2v_xpu.errors import UserError
 from lightx2v_xpu.generation import load_pipeline
+from lightx2v_xpu.loading import folders
 from tests import tiny
 
 
@@ -63,3 +65,8 @@ def test_a_missing_component_is_not_sought_on_the_hub(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(UserError, match="model is incomplete: it has no text_encoder"):
         load_pipeline("model", "cpu")
+
+
+def test_a_tokenizer_with_no_vocabulary(tmp_path):
+    with pytest.raises(UserError, match=r"incomplete: it has no spiece.model"):
+        folders.load_other(tmp_path, transformers.T5Tokenizer)
