@@ -1,5 +1,6 @@
 """The page's inputs: their layout, what they ask for, and filling them from a record."""
 
+import json
 import re
 from pathlib import Path
 from typing import Any
@@ -64,7 +65,7 @@ class Form:
             values["seed"] = random_seed()
         if self.weights:
             values["lora_weights"] = [given[field] for field in self.weights]
-        return Settings(**{"prompt": ""} | values)
+        return Settings(values.pop("prompt", ""), **values)
 
     def acceleration(self, given: dict[Any, Any]) -> dict[str, Any]:
         chosen = {name: given[self.fields[name]] for name in ("preset", *PARTS)}
@@ -87,12 +88,12 @@ class Form:
             values[name] = _kept_image(record, name, folder) if self.fields[name].visible else None
             if record.get(name) and not values[name]:
                 lost.append(label.lower())
-        updates = {self.fields[name]: gr.update(value=value) for name, value in values.items()}
+        updates = {self.fields[name]: _update(self.fields[name], value) for name, value in values.items()}
         for name, text in self._placeholders(values["recipe"]).items():
             updates[self.fields[name]]["placeholder"] = text
         loras = record.get("loras", [])
         if [_identity(lora) for lora in loras] == [_identity(lora) for lora in self._loras]:
-            updates |= {field: lora["weight"] for field, lora in zip(self.weights, loras, strict=True)}
+            updates |= {field: _update(field, lora["weight"]) for field, lora in zip(self.weights, loras, strict=True)}
         else:
             lost.append("LoRAs")
         return updates, lost
@@ -173,23 +174,32 @@ class Form:
         def int8(options: presets.Options) -> bool:
             return bool(self._origin.get("int8") if options.int8 is None else options.int8)
 
-        def parts(name: str) -> tuple[Any, ...]:
-            options = presets.resolve(name)
-            return options.tolerance, int8(options), options.step_cache
-
         slider("tolerance", "Tolerance", "Relative error allowed in each attention call.")
         slider("step_cache", "Step cache", "Relative error allowed at a skipped step.")
         fields["int8"] = gr.Checkbox(int8(start), label="8-bit products in the linear layers")
-        fields["preset"].input(parts, fields["preset"], [fields[name] for name in PARTS], **INSTANT)
+        # In the browser, so that a click on Generate cannot come between a preset and its parts.
+        parts = {name: [each.tolerance, int8(each), each.step_cache] for name, each in presets.PRESETS.items()}
+        script = f"name => ({json.dumps(parts)})[name]"
+        fields["preset"].input(None, fields["preset"], [fields[name] for name in PARTS], js=script)
 
-    def _placeholders(self, recipe: str) -> dict[str, str]:
-        own = families.defaults(self._pipe) | {"shift": self._origin.get("shift"), "seed": "a new one each time"}
+    def _placeholders(self, recipe: str | None) -> dict[str, str]:
+        own: dict[str, Any] = families.defaults(self._pipe) | {
+            "shift": self._origin.get("shift"),
+            "seed": "a new one each time",
+        }
         own |= recipe_for(self._pipe, recipe or None).settings
         if "sigmas" in own:
             own["steps"] = len(own["sigmas"])
         if families.takes_image(self._pipe):
             own |= {"width": "auto", "height": "auto"}
         return {name: _text(own.get(name)) or "default" for name in NUMBERS}
+
+
+def _update(field: Any, value: Any) -> dict[str, Any]:
+    """A slider refuses a value beyond its ends, which the command line may have been given."""
+    if isinstance(field, gr.Slider):
+        return gr.update(value=value, minimum=min(field.minimum, value), maximum=max(field.maximum, value))
+    return gr.update(value=value)
 
 
 def _text(value: Any) -> str:

@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 from jinja2 import Environment, PackageLoader
 
-from lightx2v_xpu import families
+from lightx2v_xpu import families, presets
 from lightx2v_xpu.generation import origin_of
 from lightx2v_xpu.placement.place import placement_of
 
@@ -39,6 +39,14 @@ def _rows(record: dict[str, Any]) -> dict[str, str]:
     return {name.replace("_", " "): _plain(value) for name, value in shown.items()}
 
 
+def _preset(record: dict[str, Any]) -> str:
+    """Of a record, or of a run's keywords. "exact" alone would be untrue of a video with a tolerance."""
+    if not (own := presets.PRESETS.get(str(record.get("preset")))):
+        return ""
+    parts = record.get("tolerance"), record.get("step_cache"), bool(record.get("int8_products", record.get("int8")))
+    return own.preset if parts == (own.tolerance, own.step_cache, bool(own.int8)) else f"{own.preset}, adjusted"
+
+
 def _duration(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     return f"{seconds:.1f} s" if seconds < 100 else f"{minutes} min {rest} s"
@@ -50,6 +58,7 @@ _JINJA = Environment(
 _JINJA.filters |= {
     "duration": _duration,
     "plain": _plain,
+    "preset": _preset,
     "rows": _rows,
     "url": lambda entry: f"videos/{quote(entry.path.name, safe='')}",
     "when": lambda moment: time.strftime("%d %b %Y, %H:%M", time.localtime(moment)).lstrip("0"),

@@ -104,6 +104,7 @@ def test_a_video_is_shown_and_saved_with_its_times(site, tab):
     assert (made["prompt"], made["seed"], made["preset"]) == ("a red dog", seed, "exact")
     assert made["backend"] != "stock"
     assert site.files(seed) == [".json", ".mp4"]
+    expect(tab.locator("#viewer .facts")).to_contain_text(f"seed {seed} · exact ·")
     expect(tab.locator("#viewer figcaption")).to_contain_text(re.compile(r"prompt \d.*steps \d.*decode \d", re.S))
     expect(tab.locator("#viewer pre")).to_contain_text("lightx2v-xpu")
     expect(tab.locator(".card").first.locator("img")).to_have_js_property("naturalWidth", 64)
@@ -302,6 +303,7 @@ def test_the_gallery_outlives_the_server_and_its_settings_make_the_same_video(si
     chosen = {"preset": "fast", "tolerance": 0.07, "recipe": "wan-4step", "steps": 4}
     assert {name: made[name] for name in chosen} == chosen
     assert made["loras"][0]["weight"] == 1.5
+    expect(tab.locator("#viewer .facts")).to_contain_text("fast, adjusted")
     cards = tab.locator(".card").count()
 
     site.close()
