@@ -35,7 +35,7 @@ class Tiling(NamedTuple):
 
 # A fixed table rather than an autotuner, so that a new shape costs no tuning.
 TILINGS = {
-    "hopper": Tiling(128, 128, 128, 8, True, Schedule(4, 3, 2), 64, Schedule(4, 3, 2)),
+    "hopper": Tiling(128, 128, 128, 8, True, Schedule(8, 3, 2), 64, Schedule(4, 3, 2)),
     "xmx": Tiling(256, 256, 64, 4, False, Schedule(32, 3), 64, Schedule(16, 1)),
     "other": Tiling(128, 128, 64, 8, False, Schedule(4, 3), 64, Schedule(4, 1)),
 }
