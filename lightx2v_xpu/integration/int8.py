@@ -40,8 +40,7 @@ class FusedGelu(hooks.Hook):
     """Leaves the GELU to the product's epilogue, unless a user's hook or PEFT's wrapper wants what precedes it."""
 
     def around(self, module: Any, inner: Callable[..., Any], /, hidden_states: Tensor) -> Any:
-        watched = module.proj._forward_hooks or nn.modules.module._global_forward_hooks
-        if watched or hooks.HOOKS not in module.proj.__dict__:
+        if hooks.watched_by_others(module.proj) or hooks.HOOKS not in module.proj.__dict__:
             return inner(hidden_states)
         return module.proj(hidden_states, gelu=True)
 
