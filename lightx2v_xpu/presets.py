@@ -28,8 +28,8 @@ class Options:
 
 PRESETS = {
     "exact": Options(),
-    "fast": Options("fast", tolerance=0.05, int8=True, step_cache=0.03),
-    "fastest": Options("fastest", tolerance=0.10, int8=True, step_cache=0.08),
+    "fast": Options("fast", tolerance=0.05, int8=True, step_cache=0.04),
+    "fastest": Options("fastest", tolerance=0.10, int8=True, step_cache=0.10),
 }
 KEYWORDS = tuple(field.name for field in fields(Options))[1:]
 

@@ -58,6 +58,8 @@ class Compiled:
         self._cached = saved.get(f"seconds {self.name}", "").isdecimal()
         self.cost = float(saved[f"seconds {self.name}"]) if self._cached else COLD_SECONDS
         """The seconds of compilation that the next call will take."""
+        self.forgone = 0.0
+        """The seconds that it would have saved in this process so far."""
         self._function: Callable[..., Any] | None = None
 
     def __call__(self, block: nn.Module, inner: Callable[..., Any], args: Any, kwargs: Any) -> Any:

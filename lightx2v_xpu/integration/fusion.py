@@ -34,8 +34,6 @@ class _Blocks(hooks.Hook):
     def __init__(self, compile: bool | None, count: int) -> None:
         self.compile, self.count = compile, count
         self.videos = 1
-        self.forgone = 0.0
-        """The seconds that compiling would have saved so far."""
         self.failure: str | None = None
         self.calls: Counter[tuple[str, str | None]] = Counter()  # by form, and the reason for not compiling
         self.latest = STOCK
@@ -44,10 +42,10 @@ class _Blocks(hooks.Hook):
         """Decided once for a video, so that its record can say how to make it again."""
         run = running.current()
         if run is None:
-            return self.forgone + self.count * saving >= compiled.cost
+            return compiled.forgone + self.count * saving >= compiled.cost
         if _Blocks not in run.state:
             passes = self.videos * run.steps * (2 if getattr(run.pipeline, "do_classifier_free_guidance", 0) else 1)
-            run.state[_Blocks] = self.forgone + passes * self.count * saving >= compiled.cost
+            run.state[_Blocks] = compiled.forgone + passes * self.count * saving >= compiled.cost
         return bool(run.state[_Blocks])
 
 
@@ -61,7 +59,9 @@ class _Fused(hooks.Hook):
         if torch.compiler.is_compiling():  # the user has compiled the block or the model
             return inner(*args, **kwargs)
         shared, failure = self.shared, None
-        x = next(each for each in private.leaves((args, kwargs)) if isinstance(each, Tensor))
+        x = next((each for each in private.leaves((args, kwargs)) if isinstance(each, Tensor)), None)
+        if x is None:
+            return inner(*args, **kwargs)
         plain = wan_block.form(module, x).name.replace(TORCH, STOCK)
         try:
             reason, out = self._try_compiled(module, inner, x, plain, args, kwargs)
@@ -100,7 +100,7 @@ class _Fused(hooks.Hook):
                 return f"{unrepeatable}, so a compiled block cannot be checked; compile=True compiles it anyway", None
             saving = SAVED_ADDITIONS[plain] * _addition_seconds(x.numel(), x.dtype, x.device)
             if not shared.repays(compiled, saving):
-                shared.forgone += saving
+                compiled.forgone += saving
                 return UNPAID, None
         if compiled.verdict is None and not unrepeatable:
             compiled.check(block, inner, args, kwargs)

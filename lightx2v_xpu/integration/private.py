@@ -22,7 +22,7 @@ SDPA = torch._C._nn.scaled_dot_product_attention
 # Within a checkpoint Dynamo refuses all side effects, and takes entering a mode for one even if it is left again.
 allowing_modes_in_checkpoints = _disable_side_effect_safety_checks_for_current_subtracer
 
-leaves = _pytree.tree_leaves
+leaves, tree_map = _pytree.tree_leaves, _pytree.tree_map
 default_compiler_folder = default_cache_dir
 
 # LTX-2's plan leaves the RoPE of its audio-video attention whole, so its first forward fails on any back end.

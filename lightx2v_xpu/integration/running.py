@@ -26,8 +26,8 @@ class Run:
         self.state: dict[Any, Any] = {}
         """For the parts' own use. It is emptied when the schedule starts again, and goes when the call ends."""
         self._schedule: Any = None
-        self._first: tuple[float, float] | None = None
-        self._latest: tuple[float, float] | None = None
+        self._first: tuple[float, float, int | None] | None = None
+        self._latest: tuple[float, float, int | None] | None = None
 
     @property
     def scheduler(self) -> Any:
@@ -42,8 +42,9 @@ class Run:
     def advance(self, timestep: Tensor) -> None:
         """Take note of a forward at `timestep`. Telling it twice is harmless."""
         schedule = getattr(self.scheduler, "timesteps", None)
-        # Both ends, since some models give each frame or token a timestep of its own.
-        level = (float(timestep.min()), float(timestep.max()))
+        # Both ends, since some models give each frame or token a timestep of its own. The scheduler's count, if it
+        # has one, tells apart two timesteps that a pipeline has rounded to the same 16 bits.
+        level = (float(timestep.min()), float(timestep.max()), getattr(self.scheduler, "step_index", None))
         if schedule is not self._schedule or level == self._first != self._latest:  # as for a long video's next piece
             self._schedule, self._first, self.index = schedule, level, 0
             self.state.clear()

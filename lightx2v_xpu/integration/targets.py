@@ -24,9 +24,9 @@ def attention_modules(model: nn.Module) -> dict[str, Any]:
 
 
 def repeated_blocks(model: nn.Module) -> list[nn.Module]:
-    """The members of the model's own lists that hold attention. Several families do not name their blocks."""
-    lists = (child for child in model.children() if isinstance(child, nn.ModuleList))
-    return [block for blocks in lists for block in blocks if attention_modules(block)]
+    """The members of the model's own long lists that hold attention. Several families do not name their blocks."""
+    lists = [list(filter(attention_modules, child)) for child in model.children() if isinstance(child, nn.ModuleList)]
+    return [block for blocks in lists if 4 * len(blocks) >= max(map(len, lists)) for block in blocks]
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:

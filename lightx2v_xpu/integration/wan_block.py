@@ -129,11 +129,10 @@ def _rotate(turns: Tensor, x: Tensor) -> Tensor:
 
 
 def _rotate_fusibly(rotary: Rotary, x: Tensor) -> Tensor:
-    """The compiler writes no code for complex numbers."""
-    cos, sin = rotary[0][..., 0::2].float(), rotary[1][..., 1::2].float()
-    real, imaginary = x.float().view(*x.shape[:2], -1, cos.shape[-1], 2).unbind(-1)
-    turned = (real * cos - imaginary * sin, real * sin + imaginary * cos)
-    return torch.stack([each.to(x.dtype) for each in turned], -1).flatten(2)
+    """The compiler writes no code for complex numbers. This joins the norm's kernel, and its stores are contiguous."""
+    cos, sin = (torch.unflatten(each.float(), -1, (-1, 2)) for each in rotary)  # each angle comes twice
+    pairs, signs = x.float().view(*x.shape[:2], -1, *cos.shape[-2:]), 2 * torch.arange(2, device=x.device) - 1
+    return (pairs * cos + pairs.flip(-1) * sin * signs).flatten(2).to(x.dtype)
 
 
 class _Kernel:

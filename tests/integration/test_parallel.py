@@ -13,11 +13,12 @@ import torch
 import torch.distributed as dist
 
 from lightx2v_xpu import assets, enable_xpu_sdp, load_pipeline, report
-from lightx2v_xpu.attention import dispatch
+from lightx2v_xpu.attention.dispatch import check
 from lightx2v_xpu.attention.layer import Layer
 from lightx2v_xpu.attention.layer_state import Budget
 from lightx2v_xpu.cli import main
 from lightx2v_xpu.errors import UserError
+from lightx2v_xpu.integration import compiler
 from lightx2v_xpu.integration.parallel import World, check_split, ranks, split_across_ranks
 from tests.integration.checks import CountPyTorchAttention, assert_as_accurate, error
 from tests.integration.families import TEXT_DIM, build, latents, wan
@@ -115,6 +116,13 @@ def two_ranks(world):
         pipe.transformer.compile_repeated_blocks(backend="eager")
         seen[name] = video(pipe)
 
+    for compile in (None, True):
+        pipe = pipeline()
+        split_across_ranks(pipe, world)
+        with mock.patch.object(compiler, "BACKEND", "eager"):
+            pipe.enable_xpu_acceleration(compile=compile)
+            seen["accelerated", compile] = video(pipe), report(pipe).parts["blocks"].details["calls"]
+
     tiny = build("wan")
     enable_xpu_sdp(tiny.model, tolerance=0.05)
     split_across_ranks(tiny.model, world, ring=2)
@@ -128,7 +136,7 @@ def two_ranks(world):
     seen["budgets"] = sorted(budgets, key=str)
 
     enable_xpu_sdp(tiny.model)
-    with mock.patch.object(dispatch, "contest", wraps=dispatch.contest) as contest:
+    with mock.patch.object(check, "contest", wraps=check.contest) as contest:
         tiny.run()
     return seen | {"timed": contest.called, "choice": str(report(tiny.model))}
 
@@ -161,6 +169,14 @@ def test_ranks_give_the_single_process_result_in_our_kernel(size, ring, jobs, al
 @pytest.mark.parametrize("way", ["ring", "ulysses"])
 def test_diffusers_own_switch_with_compiled_blocks(way, jobs, alone):
     assert_as_accurate(jobs[2][1][way], *alone)
+
+
+@pytest.mark.parametrize("compile", [None, True])
+def test_acceleration_across_ranks(compile, jobs, alone):
+    (first, calls), (second, _) = (rank["accelerated", compile] for rank in jobs[2])
+    assert_as_accurate(first, *alone)
+    assert torch.equal(first, second)
+    assert calls.get("compiled") == (2 * 2 * 6 if compile else None)
 
 
 @pytest.mark.parametrize("ring", [1, 2])
