@@ -10,6 +10,7 @@
 // the careful path applies the mask, raises the shift and rescales the output.
 //
 // attention_simd16.h and attention_simd8.h bring K and V to the engines, and lay the output out. Both define:
+//   WHOLE_TURN                 how many whole steps one turn of their loop takes
 //   RUN_TILES                  how many tiles' weights multiply V at once
 //   Shared, Stream             local memory, and a sub-group's view of it and of K and V
 //   open_stream, has_work      set a Stream up; whether the sub-group takes part in the products
@@ -38,10 +39,12 @@
 
 enum { NO_MASK, BOOL_MASK, HALF_MASK, FLOAT_MASK };
 
-// The steps of one query block: `whole` ones first, then edge ones up to `total`.
+// The steps of one query block. Its `whole` ones are numbered from 0, in pairs, and its edge ones from -1 down.
 typedef struct {
   const global int* index;  // null when the blocks come in order
-  int whole, total;
+  const global float* k_scale;
+  int whole, total, keys, edge_end, queries;
+  int step, first;  // the next one, which is fetched already, and its first key
 } Walk;
 
 // What limits a sub-group's queries in edge steps. Strides are in bytes.
@@ -52,21 +55,25 @@ typedef struct {
   bool causal;
 } Mask;
 
-// A sub-group's state. Its floats differ from lane to lane, and a score is a product times `factor`.
+// A sub-group's state. Its floats differ from lane to lane, and a score is a product times `factor`. `offset` is
+// the shift as the usual path takes it, or NaN if that is closed.
 typedef struct {
   int8 query[QK_TILES];
   Output output;
   Weights weights;
-  float factor, shift, sum;
+  float factor, shift, offset, sum;
 } Rows;
 
+// The walk starts again after its last step, so that there is always one to fetch.
 INLINE int first_key(const Walk* walk, int step) {
-  uint last = min(step, walk->total - 1), block = last / STEPS_PER_BLOCK;
-  return (walk->index ? walk->index[block] : block) * KEY_BLOCK + last % STEPS_PER_BLOCK * STEP;
+  uint place = step < 0 ? walk->total + step : step < walk->whole ? step : 0, block = place / STEPS_PER_BLOCK;
+  return (walk->index ? walk->index[block] : block) * KEY_BLOCK + place % STEPS_PER_BLOCK * STEP;
 }
 
+INLINE int end_of(const Walk* walk, bool edge) { return edge ? walk->edge_end : walk->keys; }
+
 INLINE Tile later(Tile tile, int tiles) {
-  return (Tile){tile.step, tile.place + tiles, tile.first + tiles * TILE_KEYS, tile.end};
+  return (Tile){tile.parity, tile.place + tiles, tile.first + tiles * TILE_KEYS, tile.end, tile.changing};
 }
 
 // Channels past the row's end are zero.
@@ -101,6 +108,7 @@ INLINE bool raise_shift(Rows* rows, const float* s) {
   float shrink = native_exp2((rows->shift - top) * M_LOG2E_F);
   rescale(&rows->output, shrink);
   rows->shift = top;
+  rows->offset = fabs(top) <= MAX_SHIFT ? -top * M_LOG2E_F : NAN;
   rows->sum *= shrink;
   return true;
 }
@@ -111,25 +119,30 @@ INLINE void unpack(float* s, const Scores* scores, int zero) {
   UNROLL for (int i = 0; i < TILE_KEYS; i++) s[i] = scores->part[i / TILE_ROWS][i % TILE_ROWS + zero];
 }
 
-// exp2(s * factor + offset), rounded to 16 bits and paired up as dpas wants it.
+// exp2(s * factor + offset), rounded to 16 bits and paired up as dpas wants it. The two forms are the same, and each
+// family's compiler makes needless copies for the other.
 INLINE int8 weigh(const float* s, float factor, float offset) {
+#define WEIGHT(i) native_exp2(fma(s[i], factor, offset))
+#if LANES == 16
   int8 p;
-  UNROLL for (int j = 0; j < TILE_KEYS / 2; j++) {
-    p[j] = narrow_pair(native_exp2(fma(s[2 * j], factor, offset)), native_exp2(fma(s[2 * j + 1], factor, offset)));
-  }
-  return p;
+  UNROLL for (int j = 0; j < TILE_KEYS / 2; j++) p[j] = narrow_pair(WEIGHT(2 * j), WEIGHT(2 * j + 1));
+#else
+  ushort16 p;
+  UNROLL for (int i = 0; i < TILE_KEYS; i++) p[i] = narrow(WEIGHT(i));
+#endif
+  return as_int8(p);
 }
 
 // Each path sets the weights of the run that starts at `run`, and returns their sum. It sums them as rounded,
 // since the output is made of those: here, by multiplying them with a row of ones.
 INLINE float usual_path(Scores* scores, Rows* rows, const Stream* stream, Tile run) {
-  float sum = 0, offset = fabs(rows->shift) <= MAX_SHIFT ? -rows->shift * M_LOG2E_F : NAN;
+  float sum = 0;
   recall_query(stream, rows->query, run);
   UNROLL for (int t = 0; t < RUN_TILES; t++) {
     *scores = score(stream, later(run, t), rows->query);
     float s[TILE_KEYS];
     unpack(s, scores, 0);
-    int8 p = weigh(s, rows->factor * M_LOG2E_F, offset);
+    int8 p = weigh(s, rows->factor * M_LOG2E_F, rows->offset);
     sum = MAD_16(ROW_OF_ONES, p, sum);
     set_weights(&rows->weights, stream, later(run, t), p);
   }
@@ -146,7 +159,7 @@ INLINE float careful_path(Scores scores, Rows* rows, const Stream* stream, Tile 
       scores = score(stream, tile, rows->query);
     }
     float s[TILE_KEYS];
-    unpack(s, &scores, KEEPS_SCORES ? unhoisted(0, tile.first) : 0);
+    unpack(s, &scores, KEEPS_SCORES && !edge ? unhoisted(0, tile.first) : 0);
     UNROLL for (int i = 0; i < TILE_KEYS; i++) s[i] *= rows->factor;
     if (edge) apply_mask(s, mask, tile);
     if (raise_shift(rows, s) && t > 0) {
@@ -166,13 +179,32 @@ INLINE void attend_run(Rows* rows, const Stream* stream, Tile run, const Mask* m
   Scores scores;
   float sum;
   bool careful = edge;
-  if (!edge || KEEPS_SCORES) {
+  if (!edge) {
     sum = usual_path(&scores, rows, stream, run);
-    careful |= must_branch(!(sum <= MAX_RUN_SUM));
+    careful = must_branch(!(sum <= MAX_RUN_SUM));
+  } else if (KEEPS_SCORES) {
+    scores = score(stream, run, rows->query);
   }
   if (careful) sum = careful_path(scores, rows, stream, run, mask, edge);
   rows->sum += sum;
   accumulate(&rows->output, stream, run, rows->weights);
+}
+
+// All the edge steps, or all the whole ones.
+INLINE void attend_steps(Rows* rows, const Stream* stream, Walk* walk, const Mask* mask, float scale, bool edge) {
+  int turn = edge ? 1 : WHOLE_TURN;
+  for (; walk->step < (edge ? 0 : walk->whole); walk->step += turn) {
+    int first = walk->first;
+    walk->first = first_key(walk, walk->step + turn);
+    rows->factor = INT8 ? scale * walk->k_scale[(uint)first / KEY_BLOCK] : scale;
+    UNROLL for (int i = 0; i < turn; i++) {
+      Tile tile = {edge ? walk->step & 1 : i, 0, first + i * STEP, end_of(walk, edge), first};
+      int ahead = i + 1 < turn ? tile.first + STEP : walk->first;
+      fetch(stream, ahead, end_of(walk, edge && walk->step < -1), tile.parity ^ 1, !edge);
+      if (!has_work(walk->queries, tile)) continue;
+      UNROLL for (int t = 0; t < STEP / TILE_KEYS; t += RUN_TILES) attend_run(rows, stream, later(tile, t), mask, edge);
+    }
+  }
 }
 
 // Strides are in bytes. A pointer that is not used may be null.
@@ -205,13 +237,13 @@ kernel void attention(const global char* q, const global char* k, const global c
   } else if (get_local_id(0) == 0) {
     int whole = mask_kind ? 0 : causal ? min(keys, first_query) : keys;
     int total = causal ? min(keys, first_query + QUERY_BLOCK) : keys;
-    *steps = (int2)(whole, total + STEP - 1) / STEP;
+    *steps = (int2)(whole / KEY_BLOCK * STEPS_PER_BLOCK, (total + STEP - 1) / STEP);
   }
   barrier(CLK_LOCAL_MEM_FENCE);
-  Walk walk = {listed ? index + (b * index_b + h * index_h + block * index_m) / sizeof(int) : 0, steps->x, steps->y};
+  Walk walk = {.whole = steps->x, .total = steps->y, .keys = keys, .queries = queries - first_query};
   barrier(CLK_LOCAL_MEM_FENCE);
-
-  int edge_end = has_key_end ? min(key_end[b], keys) : keys;
+  walk.index = listed ? index + (b * index_b + h * index_h + block * index_m) / sizeof(int) : 0;
+  walk.edge_end = has_key_end ? min(key_end[b], keys) : keys;
   Mask mask = {mask_base + b * mask_b + h * mask_h, mask_m, mask_n, mask_kind, first_m, queries - 1, causal};
 
   int first_byte = slice * OUT_BYTES, out_bytes = min(v_bytes - first_byte, OUT_BYTES);
@@ -219,7 +251,7 @@ kernel void attention(const global char* q, const global char* k, const global c
                               (Matrix){v + b * v_b + kv_h * v_h + first_byte, out_bytes, keys, v_pitch});
   if (INT8) {
     scale *= q_scale[((long)b * heads + h) * queries + m];
-    k_scale += ((long)b * kv_heads + kv_h) * ((keys + KEY_BLOCK - 1) / KEY_BLOCK);
+    walk.k_scale = k_scale + ((long)b * kv_heads + kv_h) * ((keys + KEY_BLOCK - 1) / KEY_BLOCK);
   }
 
   Rows rows;
@@ -227,26 +259,21 @@ kernel void attention(const global char* q, const global char* k, const global c
   park_query(&stream, rows.query);
   UNROLL for (int t = 0; t < OUT_TILES; t++) rows.output.tile[t] = 0;
   rows.shift = -FLT_MAX;
+  rows.offset = NAN;
   rows.sum = 0;
 
-  int step = 0, next = 0;
+  // The edge steps come first, so that what only they need is out of the registers in the loop that counts.
+  walk.step = walk.whole - walk.total;
   if (walk.total > 0) {
-    next = first_key(&walk, 0);
-    fetch(&stream, next, walk.whole > 0 ? keys : edge_end, 0);
+    walk.first = first_key(&walk, walk.step);
+    fetch(&stream, walk.first, end_of(&walk, walk.step < 0), walk.step & 1, false);
   }
-  // Two loops, so that the end of the keys is fixed in the inner one, and its loads are set up only once.
-  NO_UNROLL for (int edge = 0; edge < 2; edge++) {
-    for (; step < (edge ? walk.total : walk.whole); step++) {
-      Tile tile = {step, 0, next, edge ? edge_end : keys};
-      next = first_key(&walk, step + 1);
-      fetch(&stream, next, step + 1 < walk.whole ? keys : edge_end, step + 1);
-      if (!has_work(queries - first_query, tile)) continue;
-      rows.factor = INT8 ? scale * k_scale[(uint)tile.first / KEY_BLOCK] : scale;
-      UNROLL for (int t = 0; t < STEP / TILE_KEYS; t += RUN_TILES) {
-        attend_run(&rows, &stream, later(tile, t), &mask, edge);
-      }
-    }
-  }
+#if WHOLE_TURN > 1
+  attend_steps(&rows, &stream, &walk, &mask, scale, true);
+  attend_steps(&rows, &stream, &walk, &mask, scale, false);
+#else  // a copy of the loop for each kind would spill
+  NO_UNROLL for (int edge = 1; edge >= 0; edge--) attend_steps(&rows, &stream, &walk, &mask, scale, edge);
+#endif
 
   int own_rows = queries - first_m;
   if (own_rows <= 0) return;

@@ -2,8 +2,6 @@
 
 #include "common.h"
 
-#define QUERY_BLOCK 128
-#define KEY_BLOCK 64
 #define STEP 32
 #define STEPS_PER_BLOCK (KEY_BLOCK / STEP)
 #define SUB_GROUPS (QUERY_BLOCK / LANES)
@@ -20,9 +18,10 @@ typedef struct {
   float8 tile[OUT_TILES];
 } Output;
 
-// 16 keys: tile `place` of `step`. They start at `first`, and none exists from `end` on.
+// 16 keys: tile `place` of an even or odd step. They start at `first`, and none exists from `end` on.
 typedef struct {
-  int step, place, first, end;
+  int parity, place, first, end;
+  int changing;  // for `unhoisted`, and the same through one turn of the loop
 } Tile;
 
 #if INT8

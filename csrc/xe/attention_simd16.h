@@ -6,6 +6,7 @@
 // step, one strip to a sub-group.
 
 #define ROW_OF_ONES ((short)ONE)
+#define WHOLE_TURN 1
 #define RUN_TILES 2  // the tallest block
 #define K_STRIPS (QK_TILES * TILE_BYTES / STRIP_BYTES)
 #define V_STRIPS (OUT_BYTES / STRIP_BYTES)
@@ -31,7 +32,7 @@ INLINE bool has_work(int queries, Tile tile) { return SUB_GROUP * LANES < querie
 // The careful path makes products and rescales across lanes, so all lanes take it together.
 INLINE bool must_branch(bool needed) { return sub_group_ballot(needed).x != 0; }
 
-INLINE void fetch(const Stream* stream, int first, int end, int step) {
+INLINE void fetch(const Stream* stream, int first, int end, int parity, const bool whole) {
   barrier(CLK_LOCAL_MEM_FENCE);  // keeps the sub-groups on the same keys, which they share in the cache
   UNROLL for (int i = 0; i < K_STRIPS + V_STRIPS; i += SUB_GROUPS) {
     int strip = i + SUB_GROUP;

@@ -17,6 +17,10 @@
 #define LANE ((int)get_sub_group_local_id())
 #define SUB_GROUP ((int)get_sub_group_id())
 
+// Those of backends/contract.py.
+#define QUERY_BLOCK 128
+#define KEY_BLOCK 64
+
 // One dpas multiplies 8 rows of 32 bytes by one 32-byte column in each lane.
 #define TILE_ROWS 8
 #define TILE_BYTES 32
@@ -54,3 +58,6 @@ INLINE ushort narrow(float x) { return as_ushort((half)x); }
 #endif
 
 INLINE int narrow_pair(float low, float high) { return as_int((ushort2)(narrow(low), narrow(high))); }
+
+// x * factor, which is within int8's range, to nearest even: adding this much leaves it in the low bits.
+INLINE uchar rounded_byte(float x, float factor) { return as_uint(fma(x, factor, 0x1.8p23f)); }

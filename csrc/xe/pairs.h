@@ -27,7 +27,3 @@ typedef int8 Operand;
 #define MULTIPLY_16 MAD_16
 INLINE int first_row(void) { return 0; }
 #endif
-
-INLINE void read_tiles(Operand* operands, const local StagedTile* tiles, int first_row, const int count) {
-  UNROLL for (int i = 0; i < count; i++) operands[i] = READ_OPERAND(tiles[i].word[first_row]);
-}

@@ -120,7 +120,7 @@ INLINE void multiply(Matrix x, Matrix w, const Epilogue* e, local void* memory) 
     UNROLL for (int d = 0; d < DEPTHS; d++) UNROLL for (int first = 0; first < ROW_TILES; first += BATCH) {
       const local StagedTile* tiles = staged[step & 1][d] + n / TILE_ROWS + first;
       Operand a[BATCH];
-      read_tiles(a, tiles, half_row, BATCH);
+      UNROLL for (int i = 0; i < BATCH; i++) a[i] = READ_OPERAND(tiles[i].word[half_row]);
       UNROLL for (int j = 0; j < LANE_TILES; j++) UNROLL for (int i = 0; i < BATCH; i++) {
         sums[first + i][j] = MULTIPLY_8(a[i], b[d][j], sums[first + i][j]);
       }

@@ -65,7 +65,7 @@ def usual_path(listing: str, products: int) -> list[Instruction]:
         if (at, passed, fetched) == (path[0], products, True):
             return [code[step] for step in path]
         state = (path[0], at, passed, fetched)
-        if at < len(code) and at not in barriers and passed <= products and state not in seen:
+        if at < len(code) and at != path[0] and passed <= products and state not in seen:
             seen.add(state)
             progress = (passed + code[at].is_product, fetched or code[at].fetches_keys)
             for successor in successors(at):
