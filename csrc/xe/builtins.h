@@ -6,7 +6,9 @@
 // cl_intel_bfloat16_conversions
 __attribute__((overloadable, const)) ushort intel_convert_bfloat16_as_ushort(float source);
 
-// cl_intel_subgroups
+// cl_intel_subgroups and cl_intel_subgroups_short
+BUILTIN uint8 intel_sub_group_block_read8(const global uint* p);
+BUILTIN ushort8 intel_sub_group_block_read_us8(const global ushort* p);
 BUILTIN float intel_sub_group_shuffle_xor(float data, uint value);
 
 // cl_intel_subgroup_local_block_io

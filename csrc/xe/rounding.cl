@@ -8,8 +8,6 @@
 
 #define SUB_GROUPS 4
 #define WIDTH 16
-// Adding this leaves a small number, rounded to nearest even, in the low bits.
-#define ROUNDER 0x1.8p23f
 
 // A step is y[i] = (x[i] + x[i ^ 1] + x[i ^ 2] - x[i ^ 3]) / 2. These two leave the halving to the caller.
 INLINE void step_in_lane(float* x, const int stride) {
@@ -64,7 +62,7 @@ kernel void rounding(const global char* x, global char* values, global float* sc
   for (int first = SUB_GROUP * LANES; first < parts; first += SUB_GROUPS * LANES) {
     rotated(y, row, first + LANE, parts);
     uchar16 bytes;
-    UNROLL for (int i = 0; i < WIDTH; i++) bytes[i] = as_uint(fma(y[i], factor, ROUNDER));
+    UNROLL for (int i = 0; i < WIDTH; i++) bytes[i] = rounded_byte(y[i], factor);
     if (first + LANE < parts) ((global uint4*)(values + m * channels))[first + LANE] = as_uint4(bytes);
   }
 }

@@ -121,7 +121,7 @@ BUILTIN void intel_sub_group_2d_block_prefetch_16b_16r16x2c(SURFACE) {}
 BUILTIN void intel_sub_group_2d_block_prefetch_16b_32r16x2c(SURFACE) {}
 #endif
 
-// ---- cl_intel_subgroup_local_block_io, and the sub-group barrier ----
+// ---- Block reads and writes, and the sub-group barrier ----
 
 // Under names of their own, to which tools/xe/linked.py changes the shipped calls: compilers take the real ones
 // for instructions, which the CPU runtimes of 2025 lack or get wrong.
@@ -130,16 +130,18 @@ BUILTIN void intel_sub_group_2d_block_prefetch_16b_32r16x2c(SURFACE) {}
 #define intel_sub_group_block_write8 local_sub_group_block_write8
 
 #define IS_ALIGNED(p) ((ulong)(p) % 16 == 0)
-#define BLOCK_READ(name, Element, count)                                         \
-  BUILTIN Element##count local_sub_group_block_##name(const local Element* p) {  \
-    Element##count elements;                                                     \
-    EACH(i, count) elements[i] = IS_ALIGNED(p) ? p[i * LANES + SELF] : POISON;   \
-    return elements;                                                             \
+#define BLOCK_READ(name, space, Element, count)                                 \
+  BUILTIN Element##count local_sub_group_block_##name(const space Element* p) { \
+    Element##count elements;                                                    \
+    EACH(i, count) elements[i] = IS_ALIGNED(p) ? p[i * LANES + SELF] : POISON;  \
+    return elements;                                                            \
   }
 
-BLOCK_READ(read4, uint, 4)
-BLOCK_READ(read8, uint, 8)
-BLOCK_READ(read_us8, ushort, 8)
+BLOCK_READ(read4, local, uint, 4)
+BLOCK_READ(read8, local, uint, 8)
+BLOCK_READ(read8, global, uint, 8)
+BLOCK_READ(read_us8, local, ushort, 8)
+BLOCK_READ(read_us8, global, ushort, 8)
 
 BUILTIN void local_sub_group_block_write8(local uint* p, uint8 elements) {
   EACH(i, 8) p[i * LANES + SELF] = IS_ALIGNED(p) ? elements[i] : POISON;

@@ -5,7 +5,6 @@ import shutil
 import subprocess
 
 import pytest
-import torch
 
 from lightx2v_xpu.backends.xe import twin
 from lightx2v_xpu.backends.xe.modules import MODULES, SOURCES
@@ -24,7 +23,7 @@ def test_the_committed_spirv_is_what_its_source_gives():
 @pytest.mark.skipif(not shutil.which("spirv-val"), reason="needs spirv-tools")
 def test_the_spirv_is_valid():
     for module in MODULES:
-        if module.dtype == torch.float16:  # Debian 12's validator does not know the bfloat16 instructions
+        if b"SPV_INTEL_bfloat16" not in module.spirv.read_bytes():  # which Debian 12's validator does not know
             subprocess.run(["spirv-val", module.spirv], check=True)
 
 
@@ -38,10 +37,11 @@ def test_the_spirv_is_valid():
         "attention-simd8-paired-bf16-128",
         "product-simd16-fp16",
         "product-simd8-paired-bf16",
+        "unpack-simd8-bf16",
     ],
 )
 def test_the_shipped_binary_passes_when_linked(name):
-    """A product's check takes in its rounding pass. `make xe-linked` tries every module."""
+    """The last three take in the other passes of their operations. `make xe-linked` tries every module."""
     assert linked.fault(BY_NAME[name]) is None
 
 
@@ -49,4 +49,4 @@ def test_the_shipped_binary_passes_when_linked(name):
 @pytest.mark.parametrize("gpu", ["bmg-g21", "dg2", "arl-h"])
 def test_the_real_driver_builds_and_enqueues_it_with_no_compiler(gpu):
     """One GPU for each build, and for each way in which SYCL drives a queue. `make xe-simulate` tries all."""
-    assert simulate.passes(gpu, ["attention-*-bf16-128", "*-fp16"])
+    assert simulate.passes(gpu, ["*-bf16-128", "*-bf16"])

@@ -38,9 +38,15 @@ def test_the_usual_path_does_the_work_and_takes_no_detour():
     [
         ("attention-simd16-bf16-128", "bmg-g21", {"extra": [MOVE] * 251}, {"extra": [MOVE] * 252}, "budget of 4"),
         ("attention-simd16-bf16-128", "bmg-g31", {"extra": [LOAD] * 18}, {"extra": [LOAD] * 19}, "budget of 0.3"),
-        ("attention-simd8-paired-bf16-128", "dg2", {"extra": [DUMMY] * 507}, {"extra": [DUMMY] * 508}, "budget of 8"),
+        ("attention-simd8-paired-bf16-128", "dg2", {"extra": [DUMMY] * 763}, {"extra": [DUMMY] * 764}, "budget of 6"),
         ("product-simd16-fp16", "bmg-g21", {"extra": [MOVE] * 59}, {"extra": [MOVE] * 60}, "budget of 2"),
-        ("rounding-vector-fp16", "dg2", {"grf_count": "128"}, {"private_size": "64"}, "64 bytes spilled"),
+        (
+            "rounding-vector-fp16",
+            "dg2",
+            {"grf_count": "128"},
+            {"grf_count": "128", "private_size": "64"},
+            "64 bytes spilled",
+        ),
         ("attention-simd16-fp16-64", "pvc", {}, {"spill_size": "32"}, "32 bytes spilled"),
         ("attention-simd16-fp16-64", "pvc", {}, {"grf_count": "128"}, "128 registers"),
         ("attention-simd16-fp16-64", "pvc", {}, {"unresolved": ["_Z3foo"]}, "unresolved symbol _Z3foo"),

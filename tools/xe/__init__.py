@@ -7,26 +7,24 @@ from typing import Any
 
 from lightx2v_xpu.backends.xe import XeBackend, XeLinear
 from lightx2v_xpu.backends.xe.engine import Engine
-from lightx2v_xpu.backends.xe.modules import MODULES, SIMD8, SIMD8_PAIRED, SIMD16, Attention, Module
+from lightx2v_xpu.backends.xe.modules import MODULES, SIMD8, SIMD8_PAIRED, SIMD16, VECTOR, Module
+from lightx2v_xpu.backends.xe.sparse import XePasses
 
 BUILD = Path(__file__).parents[2] / "build"
 BY_NAME = {module.name: module for module in MODULES}
 # By the names that Intel's driver and compiler give them.
 GPUS = {**dict.fromkeys(["bmg-g21", "bmg-g31", "lnl-m", "ptl-h", "pvc"], SIMD16), "dg2": SIMD8_PAIRED, "arl-h": SIMD8}
+LAUNCHERS = {"attention": XeBackend, "product": XeLinear, "rounding": XeLinear}
 # That of torch 2.8, the last of libsycl.so.8, and the first and latest of libsycl.so.9.
 SYCL_VERSIONS = ("2025.1.1", "2025.3.3", "2026.0.0", "2026.3.1")
 
 
 def launcher_of(module: Module, engine: Engine) -> Any:
     """One that runs `module` on `engine`, given CPU tensors."""
-    family = module.family if module.uses_xmx else getattr(engine, "family", SIMD16)
-    launcher: Any = (XeBackend if isinstance(module, Attention) else XeLinear)(family)
+    family = getattr(engine, "family", SIMD16) if module.family == VECTOR else module.family
+    launcher: Any = LAUNCHERS.get(module.kernel, XePasses)(family)
     launcher.engine = lambda device: engine
     return launcher
-
-
-def runs_on(module: Module, gpu: str) -> bool:
-    return module.family == GPUS[gpu] or not module.uses_xmx
 
 
 def add_selection(parser: argparse.ArgumentParser) -> None:

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from lightx2v_xpu.backends.xe.modules import Attention, Module
-from tools.xe import GPUS, add_selection, runs_on, selected
+from lightx2v_xpu.backends.xe.modules import Attention, Module, Product
+from tools.xe import GPUS, add_selection, selected
 from tools.xe.assembly import usual_path
 from tools.xe.ocloc import Compiled, Ocloc, from_sid
 
@@ -24,10 +24,10 @@ EXTENSIONS = {
 # The most, for each dpas on the usual path, by module and GPU.
 BUDGETS: dict[str, dict[str, float]] = {
     "attention-simd16-bf16-128/bmg-*": {"others": 4, "loads": 0.3},
-    "attention-simd8-paired-bf16-128/dg2": {"others": 8},
+    "attention-simd8-paired-bf16-128/dg2": {"others": 6},
+    "attention-simd8-paired-*-128-int8/dg2": {"others": 8},
     "product-*/bmg-*": {"others": 2},
 }
-LARGEST_TUNED_HEAD_DIM = 128
 ROW = "{:<38}{:<9}{:>10}{:>7}{:>10}{:>6}{:>8}{:>7}"
 
 
@@ -47,9 +47,9 @@ class Measurement(NamedTuple):
         module = self.module
         yield from (f"unresolved symbol {name}" for name in self.unresolved)
         yield from (f"the GPU lacks {name}" for name in self.unsupported)
-        if module.uses_xmx and self.registers != 256:
-            yield f"{self.registers} registers, not 256"
-        if self.spilled_bytes and not (isinstance(module, Attention) and module.head_dim > LARGEST_TUNED_HEAD_DIM):
+        if self.registers != module.registers:
+            yield f"{self.registers} registers, not {module.registers}"
+        if self.spilled_bytes:
             yield f"{self.spilled_bytes} bytes spilled"
         if self.unfused and module.family.paired:
             yield "the compiler unfused the vector engines, which dpasw needs fused"
@@ -65,10 +65,11 @@ class Measurement(NamedTuple):
 
 
 def products(module: Module) -> int:
-    """The dpas of a sub-group in one turn of the module's loop."""
-    if isinstance(module, Attention):  # 32 keys: 8 by 32 bytes of K in each, or 16 by 8 channels of V
-        return 4 * module.head_dim * (1 if module.int8 else 2) // 32 + 2 * module.out_dim // 8
-    return 32 * module.uses_xmx
+    """The dpas of a sub-group in one turn of the module's loop; 0 for a pass whose speed is that of memory."""
+    if isinstance(module, Attention):  # 8 keys by 32 bytes of K in each, or 16 keys by 8 channels of V
+        keys = 64 if module.family.lanes == 8 else 32
+        return keys // 8 * module.head_dim * (1 if module.int8 else 2) // 32 + keys // 16 * module.out_dim // 8
+    return 32 * isinstance(module, Product)
 
 
 def measure(module: Module, gpu: str, compiled: Compiled, extensions: set[str]) -> Measurement:
@@ -102,7 +103,7 @@ def main() -> None:
     print(f"ocloc {ocloc.run('--version')}. The last three columns count one turn of the loop on its usual path:")
     print("its dpas, and for each of those the other instructions and the load messages.\n")
     print(ROW.format("module", "GPU", "registers", "spill", "local KB", "dpas", "others", "loads"))
-    builds = [(module, gpu) for module in selected(args.only) for gpu in args.gpus if runs_on(module, gpu)]
+    builds = [(module, gpu) for module in selected(args.only) for gpu in args.gpus if module.serves(GPUS[gpu])]
     faults = []
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for found in pool.map(lambda pair: build(*pair), builds):

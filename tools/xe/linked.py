@@ -13,8 +13,9 @@ import torch
 
 from lightx2v_xpu.attention.dispatch import kinds
 from lightx2v_xpu.attention.dispatch.check import ATTENTION
+from lightx2v_xpu.attention.sparse import check as sparse
 from lightx2v_xpu.backends.xe import twin
-from lightx2v_xpu.backends.xe.modules import Attention, Module
+from lightx2v_xpu.backends.xe.modules import Attention, Module, Pack, Product, Rounding
 from lightx2v_xpu.choice import Operation
 from lightx2v_xpu.linear import dispatch
 from tools.xe import add_selection, launcher_of, selected, spirv
@@ -52,8 +53,11 @@ def checks(module: Module) -> Iterator[tuple[Operation[Any, Any], Any]]:
         yield ATTENTION, plain._replace(mask=torch.bool)
         yield ATTENTION, plain._replace(mask=torch.float32, dense=True)
         yield ATTENTION, plain._replace(mask=module.dtype, dense=True, causal=True)
-    else:
+    elif isinstance(module, Product | Rounding):
         yield from ((dispatch.INT8, dispatch.Variant(module.dtype, inputs)) for inputs in (192, 256))
+    else:
+        dim = module.head_dim if isinstance(module, Pack) else 72
+        yield from ((sparse.SPARSE, sparse.Variant(module.dtype, dim, int8)) for int8 in (False, True))
 
 
 def fault(module: Module) -> str | None:

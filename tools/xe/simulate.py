@@ -16,9 +16,9 @@ import torch
 
 from lightx2v_xpu.backends.contract import Call, Scales
 from lightx2v_xpu.backends.xe import engine, gpu, level_zero
-from lightx2v_xpu.backends.xe.modules import SIMD8_PAIRED, SIMD16, Attention, Module
+from lightx2v_xpu.backends.xe.modules import SIMD8_PAIRED, SIMD16, Attention, Module, Product, Rounding
 from lightx2v_xpu.backends.xe.signature import Value
-from tools.xe import BUILD, GPUS, add_selection, as_torch, launcher_of, selected, sid
+from tools.xe import BUILD, GPUS, add_selection, as_torch, launcher_of, linked, selected, sid
 
 # Beside those: Arc A-series with a queue that batches, as under Windows; Nova Lake, which no table of ours names; and
 # Meteor Lake, which must be refused.
@@ -82,7 +82,7 @@ def child(name: str, *patterns: str) -> None:
         assert simulated.family == FAMILIES[name], f"{name} was taken for {simulated.family}"
         if reason := simulated.missing():
             return print(f"{name:<14}{reason}")
-        modules = [each for each in selected(patterns) if each.family == simulated.family or not each.uses_xmx]
+        modules = [each for each in selected(patterns) if simulated.family and each.serves(simulated.family)]
         for module in modules:
             with mock.patch.object(simulated, "run", wraps=simulated.run) as run:
                 _launch(module, simulated)
@@ -97,9 +97,12 @@ def _launch(module: Module, simulated: Simulated) -> None:
         v = torch.empty(1, 1280, 2, module.head_dim, dtype=module.dtype)
         q, scales = (v.to(torch.int8), Scales(*torch.empty(2, 1, 2, 1280))) if module.int8 else (v, None)
         launcher.run(Call(q, q, v, 1.0, scales=scales))
-    else:
+    elif isinstance(module, Product | Rounding):
         x = launcher.round(torch.empty(1280, 256, dtype=module.dtype))
         launcher.multiply(x, x, None, False, module.dtype)
+    else:
+        operation, variant = next(linked.checks(module))
+        operation.fault(launcher, variant, torch.device("cpu"), under_load=False)
 
 
 def _skip_residency() -> None:

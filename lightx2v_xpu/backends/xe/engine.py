@@ -15,6 +15,8 @@ THREADS_PER_VECTOR_ENGINE = 4
 # A launch's share for each vector engine: 34 ms at 128 operations a clock and 2 GHz, the slowest XMX engine's
 # peak. Windows resets a GPU after two seconds.
 FLOP_PER_VECTOR_ENGINE = 2**33
+# What a pass that only moves an element is taken to cost, in those operations.
+FLOP_PER_ELEMENT = 2**10
 # A driver may count a launch's work-items in 32 bits.
 MAX_WORK_ITEMS = 2**30
 

@@ -5,13 +5,12 @@ from torch import Tensor
 
 from lightx2v_xpu.backends.contract import count_blocks, readable
 from lightx2v_xpu.backends.int8 import PEAK, Int8Backend, Rounded
+from lightx2v_xpu.backends.xe.engine import FLOP_PER_ELEMENT
 from lightx2v_xpu.backends.xe.kernel import XeKernel
 from lightx2v_xpu.backends.xe.modules import VECTOR, Product, Rounding
 
 # A 2D block store takes rows of 64 to 2**24 bytes.
 MIN_CHANNELS, MAX_CHANNELS = 32, 2**23
-# The XMX operations that would take as long as rounding one element.
-ROUNDING_FLOP = 2**10
 
 
 class XeLinear(XeKernel, Int8Backend):
@@ -22,7 +21,7 @@ class XeLinear(XeKernel, Int8Backend):
         x = readable(x, VECTOR.alignment)
         rounded = Rounded(x.new_empty(x.shape, dtype=torch.int8), x.new_empty(rows, dtype=torch.float32))
         arguments = x, *rounded, x.stride(0) * x.element_size(), channels, peak
-        self.engine(x.device).run(Rounding(VECTOR, x.dtype), rows, ROUNDING_FLOP * channels, arguments)
+        self.engine(x.device).run(Rounding(VECTOR, x.dtype), rows, FLOP_PER_ELEMENT * channels, arguments)
         return rounded
 
     def multiply(self, x: Rounded, w: Rounded, bias: Tensor | None, gelu: bool, dtype: torch.dtype) -> Tensor:

@@ -56,11 +56,16 @@ class Module:
     @property
     def driver_options(self) -> str:
         """What a GPU's driver needs."""
-        return "-ze-opt-greater-than-4GB-buffer-required" + " -ze-opt-large-register-file" * self.uses_xmx
+        return "-ze-opt-greater-than-4GB-buffer-required" + " -ze-opt-large-register-file" * (self.registers > 128)
 
     @property
-    def uses_xmx(self) -> bool:
-        return self.family != VECTOR
+    def registers(self) -> int:
+        """Of each thread. With 256, half as many threads run."""
+        return 128 if self.family == VECTOR else 256
+
+    def serves(self, family: Family) -> bool:
+        """Whether a GPU of that family runs it."""
+        return self.family in (family, VECTOR)
 
     @property
     def spirv(self) -> Path:
@@ -105,8 +110,44 @@ class Rounding(Module):
     kernel = "rounding"
 
 
+@dataclass(frozen=True)
+class Pack(Module):
+    kernel = "pack"
+    head_dim: int
+    """The largest that it serves."""
+
+    @property
+    def name(self) -> str:
+        return f"{super().name}-{self.head_dim}"
+
+    @property
+    def macros(self) -> dict[str, int]:
+        return super().macros | {"HEAD_DIM": self.head_dim}
+
+    @property
+    def registers(self) -> int:
+        return self.head_dim
+
+
+class Unpaired(Module):
+    """It has too few products to need pairs."""
+
+    def serves(self, family: Family) -> bool:
+        return self.family.lanes == family.lanes
+
+
+class ScoreBlocks(Unpaired):
+    kernel = "score_blocks"
+
+
+class Unpack(Unpaired):
+    kernel = "unpack"
+
+
 MODULES: tuple[Module, ...] = (
     *(Attention(*choice) for choice in product(XMX_FAMILIES, DTYPES, (False, True), HEAD_DIMS)),
     *(Product(*choice) for choice in product(XMX_FAMILIES, DTYPES)),
     *(Rounding(VECTOR, dtype) for dtype in DTYPES),
+    *(Pack(VECTOR, *choice) for choice in product(DTYPES, HEAD_DIMS[1:])),
+    *(kind(*choice) for kind in (ScoreBlocks, Unpack) for choice in product(FAMILIES, DTYPES)),
 )
