@@ -317,6 +317,8 @@ def test_the_gallery_outlives_the_server_and_its_settings_make_the_same_video(si
     expect(tab.locator(".card")).to_have_count(cards + 1)
     first, again = (tiny.read_mp4(path)[0] for path in site.folder.glob(f"*seed{seed}*.mp4"))
     assert (first == again).all()
+    remade = read_record(max(site.folder.glob(f"*seed{seed}*.mp4"), key=lambda path: path.stat().st_mtime))
+    assert {name for name in made if remade[name] != made[name]} <= {"seconds", "report"}
 
 
 def test_it_stays_on_this_machine_and_with_this_user(site, tab):
