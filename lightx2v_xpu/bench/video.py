@@ -65,7 +65,7 @@ def build(case: VideoCase, variant: str, setup: Setup) -> Any:
     """`variant` is "stock" or a preset, either of which may end in "+compile"."""
     name, _, compile = variant.partition("+")
     device, model = setup.device, wan.MODELS[case.model]
-    transformer = wan.transformer(device, **model | {"num_layers": case.blocks})
+    transformer = wan.transformer(device, torch.bfloat16, **model | {"num_layers": case.blocks})
     profile = "wan-14b" if case.model == "14b" else "wan-1.3b"
     wan.substitute(transformer, *video_qkv(case.grid, model["num_attention_heads"], 128, profile, device=str(device)))
     pipe = WanPipeline(transformer=transformer, **wan.other_parts(case.model == "small", device, case.encoder_layers))

@@ -29,5 +29,5 @@ class VideoCase:
 CASES = {
     "full": (VideoCase("1.3b", (81, 480, 832), 30, 24), VideoCase("14b", (81, 720, 1280), 4, 24)),
     "medium": (VideoCase("1.3b", (81, 480, 832), 3, 2), VideoCase("14b", (33, 720, 1280), 1, 2)),
-    "small": (VideoCase("1.3b", (5, 240, 416), 1, 1),),
+    "small": (VideoCase("1.3b", (5, 128, 224), 1, 1),),
 }

@@ -116,9 +116,11 @@ def other_parts(
     small: bool, device: torch.device, encoder_layers: int | None = None, convert: Converter | None = None
 ) -> dict[str, Any]:
     """Everything but the transformer: the arguments that `WanPipeline` still needs."""
-    config = text_encoder_config(small) | ({"num_layers": encoder_layers} if encoder_layers else {})
+    config: dict[str, Any] = text_encoder_config(small)
+    if encoder_layers not in (None, config["num_layers"]):  # The vocabulary takes 2 GB, and no time.
+        config = config | {"num_layers": encoder_layers, "vocab_size": 64}
     with torch.device("meta"):
-        encoder = UMT5EncoderModel(UMT5Config(**config))  # type: ignore[arg-type]
+        encoder = UMT5EncoderModel(UMT5Config(**config))
         vae = AutoencoderKLWan(base_dim=4 if small else 96)
     words = Tokenizer(models.WordLevel({"<pad>": 0, "<unk>": 1, "a": 2, "cat": 3}, unk_token="<unk>"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()

@@ -35,7 +35,8 @@ class _Blocks(hooks.Hook):
         self.compile, self.count = compile, count
         self.videos = 1
         self.failure: str | None = None
-        self.calls: Counter[tuple[str, str | None]] = Counter()  # by form, and the reason for not compiling
+        self.calls: Counter[str] = Counter()  # by form
+        self.reasons: Counter[str] = Counter()
         self.latest = STOCK
 
     def repays(self, compiled: Compiled, saving: float) -> bool:
@@ -62,7 +63,8 @@ class _Fused(hooks.Hook):
         x = next((each for each in private.leaves((args, kwargs)) if isinstance(each, Tensor)), None)
         if x is None:
             return inner(*args, **kwargs)
-        plain = wan_block.form(module, x).name.replace(TORCH, STOCK)
+        plain, not_lean = wan_block.form(module, x)
+        plain = STOCK if plain == TORCH else plain
         try:
             reason, out = self._try_compiled(module, inner, x, plain, args, kwargs)
         except Exception as error:
@@ -73,7 +75,8 @@ class _Fused(hooks.Hook):
             shared.failure = failure
             log.warning("The blocks run uncompiled, since %s", failure)
         shared.latest = plain if reason else COMPILED
-        shared.calls[shared.latest, reason] += 1
+        shared.calls[shared.latest] += 1
+        shared.reasons.update(filter(None, (f"not compiled: {reason}", not_lean)) if reason else ())
         return out
 
     def _try_compiled(
@@ -157,13 +160,11 @@ def ran_compiled(target: Any) -> bool:
 def describe(target: Any) -> PartReport | None:
     if not (every := _shared(target)):
         return None
-    forms, reasons = Counter[str](), Counter[str]()
-    for (form, reason), count in (item for shared in every for item in list(shared.calls.items())):
-        forms[form] += count
-        reasons.update({reason: count} if reason else {})
-    summary = ", ".join(f"{count} calls {form}" for form, count in forms.most_common()) or "no calls yet"
-    why = f"; not compiled: {'; '.join(reasons)}" if reasons else ""
-    return PartReport(bool(forms.keys() - {STOCK}), summary + why, {"calls": dict(forms), "reasons": dict(reasons)})
+    forms = sum((shared.calls.copy() for shared in every), Counter[str]())
+    reasons = sum((shared.reasons.copy() for shared in every), Counter[str]())
+    served = ", ".join(f"{count} calls {form}" for form, count in forms.most_common()) or "no calls yet"
+    details = {"calls": dict(forms), "reasons": dict(reasons)}
+    return PartReport(bool(forms.keys() - {STOCK}), "; ".join([served, *reasons]), details)
 
 
 def _shared(target: Any) -> list[_Blocks]:

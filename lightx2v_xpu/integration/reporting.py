@@ -53,7 +53,7 @@ def report(model_or_pipe: Any) -> Report:
     options = options_of(model_or_pipe)
     described = {name: part.describe(model_or_pipe) for name, part in PARTS.items()}
     parts = {name: found or OFF for name, found in described.items() if found or options}
-    return Report(tuple(layers), unpatched, tolerance, options and options.preset, parts)
+    return Report(tuple(layers), unpatched, tolerance, options.preset if options else None, parts)
 
 
 def _computes_attention(module_class: type) -> bool:

@@ -81,11 +81,21 @@ def _announced(call: Callable[..., Any]) -> Callable[..., Any]:
     return __call__
 
 
+def _announce_subclasses(root: Any) -> None:
+    """Those that exist, and those that diffusers or the user defines later."""
+
+    def __init_subclass__(cls: type, **options: Any) -> None:
+        super(root, cls).__init_subclass__(**options)
+        _announce_calls(cls)
+
+    root.__init_subclass__ = classmethod(__init_subclass__)
+    for member in _family(root):
+        _announce_calls(member)
+
+
 def _family(root: type) -> set[type]:
     return {root}.union(*map(_family, root.__subclasses__()))
 
 
-for _root in (DiffusionPipeline, ModularPipeline):
-    for _member in _family(_root):
-        _announce_calls(_member)
-    _root.__init_subclass__ = classmethod(_announce_calls)  # type: ignore[assignment, method-assign]
+_announce_subclasses(DiffusionPipeline)
+_announce_subclasses(ModularPipeline)

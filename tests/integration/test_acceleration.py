@@ -10,7 +10,8 @@ import torch
 from accelerate.hooks import ModelHook, add_hook_to_module, remove_hook_from_module
 
 from lightx2v_xpu import disable_xpu_acceleration, enable_xpu_acceleration, report
-from lightx2v_xpu.integration import running
+from lightx2v_xpu.choice import TORCH, Choice
+from lightx2v_xpu.integration import running, wan_block
 from lightx2v_xpu.integration.acceleration import PARTS, acceleration_of, options_of
 from lightx2v_xpu.presets import PRESETS
 from tests.integration.checks import assert_as_accurate
@@ -42,14 +43,18 @@ def test_disabling_restores_stock_bit_for_bit(preset):
 
 
 @pytest.mark.parametrize("tiled", [False, True])
-def test_exact_differs_by_rounding_only(tiled):
+@pytest.mark.parametrize("form", [TORCH, wan_block.LEAN])
+def test_exact_differs_by_rounding_only(form, tiled, monkeypatch):
+    """Stock decodes in fp32, so it sets the standard for the latents, and the decoder's own limit that for frames."""
+    monkeypatch.setattr(wan_block._Lean, "form", lambda *_: Choice(form))
     pipe, precise = wan_pipeline(), wan_pipeline(torch.float32)
-    precise.vae = pipe.vae
     if tiled:
         pipe.vae.enable_tiling(24, 24, 16, 16)
-    stock, expected = frames(pipe), frames(precise)
+    stock, expected = (each(**wan_call((2, 2, 2))).frames for each in (pipe, precise))
+    stock_frames = frames(pipe)
     pipe.enable_xpu_acceleration()
-    assert_as_accurate(frames(pipe), stock, expected)
+    assert_as_accurate(pipe(**wan_call((2, 2, 2))).frames, stock, expected)
+    assert -10 * (frames(pipe) - stock_frames).square().mean().log10() >= 45
 
 
 def test_the_report_has_a_line_for_each_part_and_is_plain_data():
@@ -144,14 +149,18 @@ def test_model_offloading_renews_its_hooks_after_each_video():
 
 
 def test_each_thread_and_each_later_class_of_pipeline_has_its_own_run():
-    class Later(diffusers.DiffusionPipeline):
+    class Mixin:
+        def __init_subclass__(cls, label):
+            cls.label = label
+
+    class Later(diffusers.DiffusionPipeline, Mixin, label="later"):
         def __call__(self, fail=False):
             assert not fail
             with ThreadPoolExecutor(1) as pool:
                 return running.current().pipeline, pool.submit(running.current).result()
 
     pipe = Later()
-    assert pipe() == (pipe, None)
+    assert (pipe(), pipe.label) == ((pipe, None), "later")
     with pytest.raises(AssertionError):
         pipe(fail=True)
     assert running.current() is None

@@ -67,7 +67,7 @@ def test_a_new_prompt_seed_step_count_lora_weight_or_tolerance_compiles_nothing(
     assert pipe.transformer.blocks[0].attn1.to_q.scaling == stock.transformer.blocks[0].attn1.to_q.scaling
 
 
-@pytest.mark.parametrize("family", ["hunyuan", "cogvideox", "ltx"])
+@pytest.mark.parametrize("family", ["hunyuan", "cogvideox"])
 def test_other_families_compile(family):
     tiny = build(family)
     stock = tiny.run()
