@@ -50,7 +50,8 @@ def subject(name: str, size: tuple[int, ...], device: torch.device) -> tuple[Any
 def measure(decode: Callable[[Tensor], Any], latents: Tensor, rounds: int) -> tuple[Tensor, float, str]:
     """The frames, the seconds, and on a GPU the memory."""
     decode(latents[:, :, :2])
-    device, outputs = latents.device, []
+    device = latents.device
+    outputs: list[Tensor] = []
     gpu: Any = None if latents.is_cpu else torch.get_device_module(device)
 
     def call() -> None:

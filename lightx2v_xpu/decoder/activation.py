@@ -13,7 +13,7 @@ from torch import Tensor
 from lightx2v_xpu.backends.triton.activation import EPSILON, Matrix, Pass, launch
 
 # Elements of a frame, for each of a processor's threads.
-CACHED = 2**15
+CACHED = 2**17
 
 
 class Sum(NamedTuple):

@@ -46,7 +46,9 @@ def race(decodes: Mapping[str, Decode], in_fp32: Decode, latents: Tensor) -> Sta
     def seeded(decode: Decode) -> Tensor:
         """Some decoders add noise. Each gets the same, and the user's stream is left where it was."""
         with torch.random.fork_rng([] if latents.is_cpu else [device], device_type=device.type):
-            (torch.default_generator if latents.is_cpu else torch.get_device_module(device)).manual_seed(0)
+            torch.default_generator.manual_seed(0)
+            if not latents.is_cpu:
+                torch.get_device_module(device).default_generators[device.index].manual_seed(0)
             return decode(latents)
 
     def spot(frames: Tensor) -> Tensor:
@@ -55,7 +57,7 @@ def race(decodes: Mapping[str, Decode], in_fp32: Decode, latents: Tensor) -> Sta
 
     try:
         exact = seeded(in_fp32).cpu()
-    except (RuntimeError, ValueError) as error:
+    except Exception as error:  # Some VAEs take only certain sizes.
         return Standings({}, dict.fromkeys(decodes, Verdict.of(error)), representative=False)
     allowed = RANGE * 10 ** (-(CPU_FLOOR if latents.is_cpu else GPU_FLOOR) / 20)
     slack = allowed / max(float(exact.square().mean().sqrt()), allowed)

@@ -52,8 +52,8 @@ class Attention:
         self.to_qkv, self.to_out = Pointwise(block.to_qkv, dtype), Pointwise(block.proj, dtype)
 
     def __call__(self, x: Tensor) -> Tensor:
-        qkv = self.to_qkv(normalise(x, self.gamma)).flatten(1, 2)[:, None]
-        return x.add_(self.to_out(F.scaled_dot_product_attention(*qkv.chunk(3, -1))).view_as(x))
+        q, k, v = self.to_qkv(normalise(x, self.gamma)).flatten(1, 2)[:, None].chunk(3, -1)
+        return x.add_(self.to_out(F.scaled_dot_product_attention(q, k, v)).view_as(x))
 
 
 class Level:
@@ -78,10 +78,9 @@ class Level:
             x = block(x, past)
         if not self.in_space:
             return x
-        x = self.arithmetic.total(x)
         if self.in_time and not first:
             x = self.arithmetic.total(self.in_time(x, past)).unflatten(-1, (2, -1)).movedim(-2, 1).flatten(0, 1)
-        x = self.in_space(x)
+        x = self.in_space(self.arithmetic.total(x))
         if self.sources is not None:
             dealt = entry[..., self.sources[-1:] if first else self.sources].permute(0, 3, 1, 4, 2, 5, 6)
             x.view(dealt.shape).add_(dealt)

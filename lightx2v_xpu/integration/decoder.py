@@ -15,7 +15,7 @@ from lightx2v_xpu.decoder import forms, trial, wan
 from lightx2v_xpu.decoder.casting import Casting
 from lightx2v_xpu.decoder.forms import Form
 from lightx2v_xpu.integration import running
-from lightx2v_xpu.integration.hooks import Hook, attach, detach, find
+from lightx2v_xpu.integration.hooks import Hook, attach, detach, find, watched_by_others, wrapped_by_others
 from lightx2v_xpu.integration.part import PartReport
 from lightx2v_xpu.integration.targets import denoisers
 from lightx2v_xpu.presets import Options
@@ -33,11 +33,13 @@ class FastDecode(Hook):
         self.in_fp32 = in_fp32
         self.decodes: Counter[str] = Counter()
         """By the form that served, or the reason that none did."""
+        self.missing: list[str] = []
+        """The forms that this machine lacks, and why."""
 
     def around(self, module: Any, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return inner(*args, **kwargs)
-        latents = args[0] if args else kwargs.get("z")
+        latents: Any = args[0] if args else kwargs.get("z")
         reason = self._obstacle(module, latents)
         if reason is None:
             others = {name: value for name, value in kwargs.items() if name != "z"}
@@ -46,7 +48,9 @@ class FastDecode(Hook):
         if reason is not None:
             self.decodes[f"stock ({reason})"] += 1
             return inner(*args, **kwargs)
-        result = decode(latents, decode.operation.kernels(latents.device)[name])
+        kernels = decode.operation.kernels(latents.device)
+        self.missing = [f"not {each}: {why}" for each, form in kernels.items() if (why := form.missing(latents.device))]
+        result = decode(latents, kernels[name])
         if not trial.finite(result[0]) and trial.finite(latents):
             del result
             name, result = REDONE, decode.in_fp32(latents)
@@ -60,6 +64,8 @@ class FastDecode(Hook):
             return "the pipeline is in float32"
         if not (isinstance(latents, Tensor) and latents.ndim == 5 and latents.numel()):
             return "the latents are not a video's"
+        if latents.device.type not in ("cpu", "cuda", "xpu"):
+            return f"it has no form for {latents.device.type}"
         if torch.is_grad_enabled() and any(each.requires_grad for each in (latents, *vae.decoder.parameters())):
             return "gradients are on"
         if torch.is_autocast_enabled(latents.device.type) or latents.dtype == torch.float64:
@@ -99,7 +105,8 @@ class Decode:
 
     def choose(self, latents: Tensor) -> choice.Choice:
         vae = self.vae
-        digest = hashlib.sha256(repr(sorted(vae.config.items())).encode()).hexdigest()[:8]
+        config = {**vae.config, "_use_default_values": None}  # whose order differs from one process to the next
+        digest = hashlib.sha256(repr(sorted(config.items())).encode()).hexdigest()[:8]
         kind = f"{type(vae).__name__} {digest}, {vae.dtype}"
         return choice.choose(self.operation, latents.device, kind, [torch.float16], partial(self._race, latents))
 
@@ -145,7 +152,8 @@ def disable(target: Any) -> None:
 def describe(target: Any) -> PartReport | None:
     if (vae := _vae(target)) is None or (hook := find(vae, FastDecode)) is None:
         return None
-    summary = "; ".join(f"{count} {how}" for how, count in hook.decodes.items()) or "nothing decoded yet"
+    counts = [f"{count} decode{'s' * (count > 1)} {how}" for how, count in hook.decodes.items()]
+    summary = "; ".join(counts + hook.missing) or "nothing decoded yet"
     active = any(not how.startswith("stock") for how in hook.decodes)
     return PartReport(active, summary, {"decodes": dict(hook.decodes)})
 
@@ -163,7 +171,7 @@ def footprint(vae: Any, frames: int, height: int, width: int) -> int | None:
 
 def _vae(target: Any) -> Any:
     vae = target if isinstance(target, nn.Module) else getattr(target, "vae", None)
-    return vae if hasattr(vae, "decode") and isinstance(getattr(vae, "decoder", None), nn.Module) else None
+    return vae if all(hasattr(vae, name) for name in ("decode", "decoder", "config", "dtype")) else None
 
 
 def _in_fp32(pipeline: Any) -> bool:
@@ -177,8 +185,7 @@ def _is_plain_wan(vae: Any) -> bool:
         return False
     return all(
         type(layer).__module__.startswith((WAN_MODULE, "torch.nn.modules."))
-        and getattr(layer.forward, "__func__", None) is type(layer).forward
-        and not (layer._forward_hooks or layer._forward_pre_hooks)
+        and not (wrapped_by_others(layer) or watched_by_others(layer))
         and not (isinstance(layer, nn.Dropout) and layer.training and layer.p)
         for child in vae.decoder.children()
         for layer in child.modules()

@@ -79,6 +79,17 @@ def test_a_wrong_form_stays_off_and_the_report_says_why(monkeypatch):
     assert decoder.footprint(vae, 9, 16, 24) is None
 
 
+def test_the_next_process_reads_the_choice_from_disk(monkeypatch):
+    first, second = wan_vae(), wan_vae()
+    second.register_to_config(_use_default_values=first.config["_use_default_values"][::-1])
+    for vae in (first, second):
+        decoder.enable(vae, Options())
+        vae.decode(latents(frames=1))
+        chooser._choices.clear()
+        monkeypatch.setattr(decoder.trial, "race", None)
+    assert decoder.describe(second).active
+
+
 def test_a_slower_form_stays_off(monkeypatch):
     monkeypatch.setattr(contest, "times", lambda rivals, _: {name: 2 - (name == choice.TORCH) for name in rivals})
     vae = wan_vae()
