@@ -11,7 +11,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
 
 from lightx2v_xpu.integration import private, running
 from lightx2v_xpu.integration.hooks import Hook, attach, detach, find
@@ -42,17 +41,13 @@ class StepCache(Hook):
         if given.get("timestep") is None or not run.steps:
             return compute()
         timestep = torch.as_tensor(given["timestep"])
-        # Ranks may each hold a part of the timesteps, so they go by the scheduler's own count where it has one.
-        if (counted := getattr(run.scheduler, "step_index", None)) is None:
-            run.advance(timestep)
+        run.advance(timestep)
         if self not in run.state:
             self.tally, self.started = run.state.setdefault(Tally, Tally()), time.time()
             agree = partial(_all_ranks, private.context_group(module), timestep.device)
             run.state[self] = Skipper(_levels(run), self.limit, self.tally, agree)
-        skipper = run.state[self]
-        step = run.index if counted is None else counted - (run.steps + 1 - len(skipper.levels))
-        conditioning = {name: tree_map(_shape, x) if MOVING.fullmatch(name) else x for name, x in given.items()}
-        return skipper(step, conditioning, compute)
+        conditioning = {name: _shapes(x) if MOVING.fullmatch(name) else x for name, x in given.items()}
+        return run.state[self](run.index, conditioning, compute)
 
 
 def enable(target: Any, options: Options) -> None:
@@ -73,7 +68,7 @@ def describe(target: Any) -> PartReport | None:
     latest = max(hooks, key=lambda hook: hook.started)
     tally, limit = latest.tally, latest.limit
     skipped, steps = sorted(set(tally.skipped)), len({*tally.computed, *tally.skipped})
-    details = {"limit": limit, "steps": steps, "skipped": skipped, "passes": len(tally.computed)}
+    details: dict[str, Any] = {"limit": limit, "steps": steps, "skipped": skipped, "passes": len(tally.computed)}
     if not skipped:
         return PartReport(False, tally.obstacle or f"none of the last video's steps was within {limit:g}", details)
     summary = f"skipped {len(skipped)} of the last video's {steps} steps"
@@ -91,8 +86,8 @@ def _levels(run: running.Run) -> list[float]:
     return levels[-1 - (getattr(run.pipeline, "num_timesteps", None) or run.steps) :]
 
 
-def _shape(x: Any) -> Any:
-    return tuple(x.shape) if isinstance(x, Tensor) else None
+def _shapes(argument: Any) -> list[tuple[int, ...]]:
+    return [tuple(x.shape) for x in private.leaves(argument) if isinstance(x, Tensor)]
 
 
 def _all_ranks(group: Any, device: torch.device, wish: bool) -> bool:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
 from numbers import Number
 from typing import Any
 
@@ -57,8 +56,8 @@ class Skipper:
         self.levels, self.limit, self.tally, self.agree = levels, limit, tally, agree
         if len(levels) - 1 < SHORTEST_RUN:
             tally.obstacle = f"a run of fewer than {SHORTEST_RUN} steps is too short to gain"
-        elif not all(a > b for a, b in pairwise(levels)):
-            tally.obstacle = "the scheduler's noise level does not fall at every step"
+        elif len(set(levels[:-1])) < len(levels) - 1:
+            tally.obstacle = "the scheduler visits a noise level twice"
         self._step, self._skipping = -1, False
         self._waiting: list[Branch] = []
         self._seen: list[Branch] = []

@@ -49,10 +49,10 @@ class Track:
 
     def _reach(self, step: int) -> float:
         a, b = (self.levels[known] - self.levels[step] for known, _ in self._known)
-        return a * b
+        return abs(a * b)
 
     def _length(self, step: int) -> float:
-        return self.levels[step] - self.levels[step + 1]
+        return abs(self.levels[step] - self.levels[step + 1])
 
     def _extrapolated(self, step: int) -> list[Tensor]:
         (first, older), (second, newer) = self._known

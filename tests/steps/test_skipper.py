@@ -93,6 +93,17 @@ def test_what_cannot_be_guessed_is_computed(levels, conditioning, result):
     assert all(skipper(step, conditioning, lambda: result) is result for step in range(20))
 
 
+@pytest.mark.parametrize(
+    "levels", [[1 - level for level in schedule(40)], [*schedule(40)[:-1], schedule(40)[-2]]], ids=["Mochi", "Cosmos"]
+)
+def test_levels_may_rise_or_end_where_the_last_step_starts(levels):
+    skipper = Skipper(levels, 0.03, Tally())
+    outputs = [skipper(step, None, lambda level=level: wave(level)) for step, level in enumerate(schedule(40)[:-1])]
+    tally, usual, _ = run(wave)
+    assert skipper.tally.skipped == tally.skipped
+    torch.testing.assert_close(torch.stack(outputs)[:-1], usual[:-1])
+
+
 def test_another_rank_can_refuse():
     tally, outputs, truth = run(wave, agree=lambda wish: False)
     assert not tally.skipped
