@@ -1,185 +1,291 @@
-"""What the plugin does to the bundled model's videos, over its ten example prompts.
+"""What each approximation does to a model's videos: by default the bundled model's, over its ten example prompts.
 
-    python -m benchmarks.quality generate exact tolerance early [--jobs N]
-    python -m benchmarks.quality score
-    python -m benchmarks.quality draw docs/images/tolerance.png
+    python -m benchmarks.quality measure steps presets [--device xpu] [--jobs N] [--model FOLDER --prompt TEXT ...]
+    python -m benchmarks.quality draw steps docs/images/steps.png
 
-exact       stock bf16 and exact mode, each against an fp32 run
-tolerance   each tolerance against exact mode
+exact       stock bf16 and exact attention, each against an fp32 run
+tolerance   each tolerance against exact attention
 early       the share of early steps that run exact
+steps       ways to do less than 50 steps, against all 50; in fp16, since bf16's own rounding is about 50 dB
+presets     `fast` and `fastest` against stock, 50 steps, with int8 and sparse attention forced on
 
-`generate` keeps every clip in --folder, and skips those that are there. `score` compares them and writes
-scores.json, from which `draw` makes the chart.
+`measure` keeps each prompt's scores and middle frames in --folder, skips those that are there, and prints medians.
+The steps' times mean nothing when several jobs share a GPU.
 """
 
 import argparse
 import functools
 import json
+import math
+import multiprocessing
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 import torch
+from diffusers import FirstBlockCacheConfig, SeaCacheConfig
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from PIL import Image
 
-from lightx2v_xpu import assets, disable_xpu_sdp, enable_xpu_sdp
+from lightx2v_xpu import assets, disable_xpu_acceleration, enable_xpu_acceleration, enable_xpu_sdp, families, report
+from lightx2v_xpu.attention import layer
+from lightx2v_xpu.attention.sparse import check
 from lightx2v_xpu.choice.machine import hardware, versions
 from lightx2v_xpu.generation import Settings, generate, load_pipeline, psnr
-from lightx2v_xpu.generation.files import write_whole
-from lightx2v_xpu.integration import steps
+from lightx2v_xpu.integration import int8, step_cache
+from lightx2v_xpu.presets import PRESETS, Options
 
 BLUE, FAINT = "#0068b5", "#888888"
+STEPS = 50
+OURS = "step_cache"
+
+type Switch = Callable[[Any, ExitStack, str | None], object]
+"""Given a pipeline, a stack for what must be undone, and the attention back end."""
+type Rows = dict[str, list[dict[str, Any]]]
+"""For each run, each prompt's scores."""
 
 
 class Run(NamedTuple):
-    name: str
-    tolerance: float | None = None
-    """None is stock attention."""
-    share: float = steps.EXACT_SHARE
+    method: str
+    setting: float | None = None
+    switch: Switch | None = None
+    steps: int | None = None
     dtype: torch.dtype = torch.bfloat16
+
+    def __str__(self) -> str:
+        return self.method if self.setting is None else f"{self.method} {self.setting:g}"
 
 
 class Study(NamedTuple):
     reference: Run
     runs: list[Run]
-    prompts: int
+    shown: tuple[str, ...] = ()
+    """The runs whose frames the chart sets beside the reference's."""
 
 
-def within(tolerance: float, share: float = steps.EXACT_SHARE) -> Run:
-    return Run(f"tolerance {tolerance:.2f}, share {share:g}", tolerance, share)
+def within(tolerance: float, share: float | None = None) -> Run:
+    def switch(pipe: Any, undo: ExitStack, backend: str | None) -> None:
+        enable_xpu_sdp(pipe, tolerance=tolerance, backend=backend)
+        if share is not None:
+            undo.enter_context(mock.patch.object(layer, "EXACT_SHARE", share))
+
+    return Run("tolerance", tolerance, switch) if share is None else Run("share", share, switch)
 
 
-EXACT = Run("exact", 0.0)
+def skipping(limit: float, dtype: torch.dtype = torch.float16) -> Run:
+    return Run(OURS, limit, lambda pipe, *_: step_cache.enable(pipe, Options(step_cache=limit)), STEPS, dtype)
+
+
+def cached(method: str, config: Any) -> Run:
+    def switch(pipe: Any, undo: ExitStack, _: str | None) -> None:
+        for model in families.denoisers(pipe).values():
+            model.enable_cache(config)
+            undo.callback(model.disable_cache)
+
+    return Run(method, config.threshold, switch, STEPS, torch.float16)
+
+
+def preset(name: str) -> Run:
+    def switch(pipe: Any, undo: ExitStack, backend: str | None) -> None:
+        undo.enter_context(mock.patch.object(check, "costs", lambda _job, int8, _name: check.Costs(0, 0, 1 - int8 / 5)))
+        enable_xpu_acceleration(pipe, name, backend=backend, compile=False)
+        int8.enable(pipe, PRESETS[name], kernel="reference")
+
+    return Run(name, None, switch, STEPS)
+
+
+FAST, FASTEST = (PRESETS[name].step_cache for name in ("fast", "fastest"))
+EXACT = within(0.0)._replace(method="exact attention", setting=None)
 STUDIES = {
-    "exact": Study(Run("fp32", dtype=torch.float32), [Run("stock bf16"), EXACT], 10),
-    "tolerance": Study(EXACT, [within(tolerance) for tolerance in (0.02, 0.05, 0.10)], 10),
-    "early": Study(EXACT, [within(0.10, share) for share in (0, 0.1, 0.2, 0.5)], 5),
+    "exact": Study(Run("fp32", dtype=torch.float32), [Run("stock bf16"), EXACT]),
+    "tolerance": Study(
+        EXACT, [within(each) for each in (0.02, 0.05, 0.10)], ("tolerance 0.02", "tolerance 0.05", "tolerance 0.1")
+    ),
+    "early": Study(EXACT, [within(0.10, share) for share in (0, 0.1, 0.2, 0.5)]),
+    "steps": Study(
+        Run("all 50 steps", steps=STEPS, dtype=torch.float16),
+        [
+            *(skipping(limit) for limit in (FAST / 2, FAST, FASTEST)),
+            *(cached("SeaCache", SeaCacheConfig(threshold)) for threshold in (0.06, 0.12, 0.5)),
+            # By default it computes at least every third step.
+            *(cached("SeaCache, no cap", SeaCacheConfig(t, max_consecutive_cached=0)) for t in (0.1, 0.2, 0.4)),
+            *(cached("first-block cache", FirstBlockCacheConfig(threshold)) for threshold in (0.05, 0.1, 0.25)),
+            *(Run("fewer steps", steps, steps=steps, dtype=torch.float16) for steps in (28, 20, 13)),
+        ],
+        (f"{OURS} {FAST}", f"{OURS} {FASTEST}", "first-block cache 0.1", "fewer steps 20"),
+    ),
+    "presets": Study(
+        Run("stock bf16", steps=STEPS),
+        [skipping(FAST, torch.bfloat16), skipping(FASTEST, torch.bfloat16), preset("fast"), preset("fastest")],
+        ("fast", "fastest"),
+    ),
 }
 
 
-@functools.cache
-def pipeline(device: str, dtype: torch.dtype) -> Any:
-    return load_pipeline(assets.MODEL, device, dtype=dtype)
+@functools.lru_cache(1)
+def pipeline(model: str, device: str, dtype: torch.dtype) -> Any:
+    return load_pipeline(model, device, dtype=dtype)
 
 
-def clip_file(folder: Path, run: Run, prompt: int) -> Path:
-    return folder / f"{run.name}, prompt {prompt}.npz"
-
-
-def make_clip(args: argparse.Namespace, run: Run, prompt: int) -> None:
-    pipe = pipeline(args.device, run.dtype)
-    disable_xpu_sdp(pipe)
-    if run.tolerance is not None:
-        enable_xpu_sdp(pipe, tolerance=run.tolerance, backend=args.backend)
-    steps.EXACT_SHARE = run.share
+def make_clip(args: argparse.Namespace, run: Run, prompt: int) -> tuple[np.ndarray, dict[str, Any]]:
+    """The frames, and what the steps cost. A pass counts if it reaches the last block."""
+    pipe = pipeline(args.model, args.device, run.dtype)
     # One thread's processor time is what an idle machine would take, so other jobs do not count.
     clock = time.process_time if (args.device, args.threads) == ("cpu", 1) else time.perf_counter
     marks: list[float] = []
-    video = generate(
-        pipe, Settings(assets.EXAMPLES[prompt], seed=prompt), lambda *_: marks.append(clock()), rescue=None
-    )
-    seconds = marks[-1] - marks[0]
+    passes: list[None] = []
+    with ExitStack() as undo:
+        undo.callback(disable_xpu_acceleration, pipe)
+        if run.switch:
+            run.switch(pipe, undo, args.backend)
+        for model in families.denoisers(pipe).values():
+            *_, blocks = families.block_lists(model).values()
+            *_, last = (each for each in blocks[-1].modules() if isinstance(each, torch.nn.Linear))
+            undo.enter_context(last.register_forward_hook(lambda *_: passes.append(None)))
+        settings = Settings(args.prompt[prompt], steps=run.steps, frames=args.frames, seed=prompt)
+        frames = generate(pipe, settings, lambda *_: marks.append(clock()), rescue=None).frames
+        return frames, {"passes": len(passes), "seconds": marks[-1] - marks[0], "report": str(report(pipe))}
+
+
+def score_prompt(args: argparse.Namespace, name: str, prompt: int) -> None:
+    study, stem = STUDIES[name], args.folder / f"{name}-{prompt}"
+    reference, whole = make_clip(args, study.reference, prompt)
+    scores, middles = {}, [reference[len(reference) // 2]]
+    for run in study.runs:
+        frames, cost = make_clip(args, run, prompt)
+        scores[str(run)] = {
+            "psnr": psnr(reference, frames),
+            "saving": whole["passes"] / cost["passes"],
+            "speedup": whole["seconds"] / cost["seconds"],
+            "report": cost["report"],
+        }
+        if str(run) in study.shown:
+            middles.append(frames[len(frames) // 2])
+    Image.fromarray(np.hstack(middles)).save(stem.with_suffix(".png"))
     machine = {**hardware(torch.device(args.device)), **versions(), "jobs": args.jobs, "threads": args.threads}
-
-    def save(path: Path) -> None:
-        with path.open("wb") as file:
-            np.savez(file, frames=video.frames, seconds=seconds, machine=json.dumps(machine))
-
-    write_whole(clip_file(args.folder, run, prompt), save)
-    print(f"{run.name}, prompt {prompt}: steps took {seconds:.1f} s", flush=True)
+    stem.with_suffix(".json").write_text(json.dumps({"machine": machine, "scores": scores}))
 
 
-def generate_clips(args: argparse.Namespace) -> None:
+def read(args: argparse.Namespace, name: str) -> Rows:
+    rows: Rows = defaultdict(list)
+    for path in sorted(args.folder.glob(f"{name}-*.json")):
+        for run, scores in json.loads(path.read_bytes())["scores"].items():
+            rows[run].append(scores | {"frames": path.with_suffix(".png")})
+    return rows
+
+
+def median(rows: list[dict[str, Any]], key: str) -> float:
+    return float(statistics.median(row[key] for row in rows))
+
+
+def curves(study: Study, rows: Rows) -> dict[str, np.ndarray]:
+    """Each method's median savings of passes, in rising order, and the median PSNR at each."""
+    points = defaultdict(list)
+    for run in study.runs:
+        points[run.method].append([median(rows[str(run)], key) for key in ("saving", "psnr")])
+    return {method: np.array(sorted(each)).T for method, each in points.items()}
+
+
+def measure(args: argparse.Namespace) -> None:
     args.folder.mkdir(parents=True, exist_ok=True)
-    studies = [STUDIES[name] for name in args.studies]
-    wanted = [(run, n) for each in studies for n in range(each.prompts) for run in (each.reference, *each.runs)]
-    missing = [job for job in dict.fromkeys(wanted) if not clip_file(args.folder, *job).exists()]
-    with ProcessPoolExecutor(args.jobs, initializer=torch.set_num_threads, initargs=(args.threads,)) as pool:
-        for job in [pool.submit(make_clip, args, *job) for job in missing]:
+    args.prompt = args.prompt or assets.EXAMPLES
+    wanted = [(name, prompt) for name in args.studies for prompt in range(len(args.prompt))]
+    missing = [(name, prompt) for name, prompt in wanted if not (args.folder / f"{name}-{prompt}.json").exists()]
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(args.jobs, spawn, torch.set_num_threads, (args.threads,)) as pool:
+        for job in [pool.submit(score_prompt, args, *job) for job in missing]:
             job.result()
-
-
-def complete_prompts(folder: Path, study: Study) -> Iterator[tuple[int, list[dict[str, Any]]]]:
-    """Each prompt that has all its clips, the reference first."""
-    for prompt in range(study.prompts):
-        files = [clip_file(folder, run, prompt) for run in (study.reference, *study.runs)]
-        if all(file.exists() for file in files):
-            yield prompt, [dict(np.load(file)) for file in files]
-
-
-def score(args: argparse.Namespace) -> None:
-    scores: dict[str, Any] = {}
-    for name, study in STUDIES.items():
-        rows = scores[name] = defaultdict(list)
-        for prompt, (reference, *clips) in complete_prompts(args.folder, study):
-            scores["machine"] = json.loads(str(reference["machine"]))
-            for run, clip in zip(study.runs, clips, strict=True):
-                speedup = float(reference["seconds"] / clip["seconds"])
-                rows[run.name].append({"psnr": psnr(reference["frames"], clip["frames"]), "speedup": speedup})
-            if name == "tolerance":
-                middles = [clip["frames"][len(clip["frames"]) // 2] for clip in (reference, *clips)]
-                Image.fromarray(np.hstack(middles)).save(args.folder / f"frames-{prompt}.png")
-        print(f"\n{name + ', against ' + study.reference.name:30} prompts  mean dB  worst dB  median speed-up of steps")
+    for name in args.studies:
+        study, rows = STUDIES[name], read(args, name)
+        print(f"\n{f'{name}, against {study.reference}':36} median dB  worst dB  fewer passes  faster steps")
         for run, found in rows.items():
-            decibels, speedup = [row["psnr"] for row in found], statistics.median(row["speedup"] for row in found)
-            print(f"{run:30} {len(found):7} {statistics.mean(decibels):8.1f} {min(decibels):9.1f} {speedup:8.2f}")
-    (args.folder / "scores.json").write_text(json.dumps(scores))
+            decibels, saving, speedup = (median(found, key) for key in ("psnr", "saving", "speedup"))
+            print(f"{run:36} {decibels:9.1f} {min(row['psnr'] for row in found):9.1f} {saving:12.2f}x {speedup:12.2f}x")
+        if name == "steps":
+            lines = curves(study, rows)
+            for saving in lines[OURS][0]:
+                equal = (f"{way} {np.interp(saving, x, y, math.nan, math.nan):.1f}" for way, (x, y) in lines.items())
+                print(f"At {saving:.2f}x, interpolated dB: {'; '.join(equal)}")
+
+
+def plot_settings(axes: Axes, rows: Rows, key: str, form: str) -> None:
+    labels, values = list(rows), np.array([[row[key] for row in found] for found in rows.values()])
+    medians = np.median(values, axis=1)
+    each, *_ = axes.plot(labels, values, "o", color=FAINT, markersize=4, alpha=0.6)
+    (middle,) = axes.plot(labels, medians, "o", color=BLUE)
+    for label, value in zip(labels, medians, strict=True):
+        axes.annotate(form.format(value), (label, value), (9, -3), textcoords="offset points", color=BLUE)
+    axes.legend([each, middle], ["one prompt", "median"], frameon=False)
+    axes.set(xlim=(-0.3, len(labels) - 0.5))
+
+
+def plot_methods(axes: Axes, study: Study, rows: Rows) -> None:
+    for (method, line), marker in zip(curves(study, rows).items(), "osD^v", strict=False):
+        colour, width = (BLUE, 2.5) if method == OURS else (FAINT, 1)
+        axes.plot(*line, marker=marker, color=colour, linewidth=width, label=method)
+    for name, limit in (("fast", FAST), ("fastest", FASTEST)):
+        point = median(rows[f"{OURS} {limit}"], "saving"), median(rows[f"{OURS} {limit}"], "psnr")
+        axes.annotate(f"{name}: {point[0]:.2f}x, {point[1]:.1f} dB", point, (8, 6), textcoords="offset points", c=BLUE)
+    axes.legend(frameon=False)
+    axes.set(xlabel="Times fewer passes, median")
 
 
 def draw(args: argparse.Namespace) -> None:
-    """Each prompt's PSNR and speed-up, above the middle frames of the prompts with the median and the worst PSNR."""
-    scores = json.loads((args.folder / "scores.json").read_bytes())["tolerance"]
-    labels = [f"{run.tolerance:.2f}" for run in STUDIES["tolerance"].runs]
-    figure = Figure(figsize=(10, 7), layout="constrained")
-    above, below = figure.subfigures(2, height_ratios=(3, 4), squeeze=False)[:, 0]
-
-    panels = {"psnr": ("PSNR against exact attention, dB", "{:.1f}"), "speedup": ("Speed-up of the steps", "{:.2f}x")}
-    for axes, (key, (title, form)) in zip(above.subplots(1, 2), panels.items(), strict=True):
-        values = np.array([[row[key] for row in rows] for rows in scores.values()])
-        medians = np.median(values, axis=1)
-        each, *_ = axes.plot(labels, values, "o", color=FAINT, markersize=4, alpha=0.6)
-        (middle,) = axes.plot(labels, medians, "o-", color=BLUE)
-        offset = (9, 6 if medians[-1] < medians[0] else -14)  # Clear of the line.
-        for label, median in zip(labels, medians, strict=True):
-            axes.annotate(form.format(median), (label, median), offset, textcoords="offset points", color=BLUE)
-        axes.legend([each, middle], ["one prompt", "median"], frameon=False)
-        axes.set(xlabel="Tolerance", xlim=(-0.3, len(labels) - 0.6))
+    """The scores, above the middle frames of the prompts with the median and the worst PSNR."""
+    study, rows = STUDIES[args.study], read(args, args.study)
+    figure = Figure(figsize=(11, 7), layout="constrained")
+    above, below = figure.subfigures(2, squeeze=False)[:, 0]
+    titles = [f"PSNR against {study.reference}, dB"]
+    if args.study == "steps":
+        plot_methods(above.subplots(), study, rows)
+    else:
+        left, right = above.subplots(1, 2)
+        timed = args.study == "tolerance"
+        plot_settings(left, rows, "psnr", "{:.1f}")
+        plot_settings(right, rows, "speedup" if timed else "saving", "{:.2f}x")
+        titles.append("Speed-up of the steps" if timed else "Times fewer passes")
+    for axes, title in zip(above.axes, titles, strict=True):
         axes.set_title(title, loc="left", weight="bold")
         axes.spines[["top", "right"]].set_visible(False)
 
-    ranked = np.argsort([row["psnr"] for row in [*scores.values()][-1]])
+    ours = [name for name in study.shown if name.startswith(study.runs[0].method)] or study.shown
+    ranked = np.argsort([row["psnr"] for row in rows[ours[-1]]])
     shown = {"Median prompt": ranked[len(ranked) // 2], "Worst prompt": ranked[0]}
-    for row, (name, prompt) in zip(below.subplots(len(shown), len(labels) + 1), shown.items(), strict=True):
-        frames = np.hsplit(np.array(Image.open(args.folder / f"frames-{prompt}.png")), len(row))
-        titles = [
-            f"{label}: {rows[prompt]['psnr']:.1f} dB" for label, rows in zip(labels, scores.values(), strict=True)
-        ]
-        for axes, frame, title in zip(row, frames, [f"{name}, exact", *titles], strict=True):
+    for row, (name, prompt) in zip(below.subplots(len(shown), len(study.shown) + 1), shown.items(), strict=True):
+        frames = np.hsplit(np.array(Image.open(rows[ours[-1]][prompt]["frames"])), len(row))
+        captions = [f"{run}: {rows[run][prompt]['psnr']:.1f} dB" for run in study.shown]
+        for axes, frame, caption in zip(row, frames, [f"{name}, {study.reference}", *captions], strict=True):
             axes.imshow(frame)
-            axes.set_title(title, fontsize=10)
+            axes.set_title(caption, fontsize=9)
             axes.set_axis_off()
-    figure.savefig(args.output, dpi=150)
+    figure.savefig(args.output, dpi=130)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--folder", type=Path, default=Path("build/quality"), help="default: %(default)s")
     commands = parser.add_subparsers(required=True)
-    making, scoring, drawing = map(commands.add_parser, ("generate", "score", "draw"))
-    making.add_argument("studies", nargs="+", choices=STUDIES)
-    making.add_argument("--device", default="cpu")
-    making.add_argument("--backend", default="cpu")
-    making.add_argument("--jobs", type=int, default=1, help="clips to make at once")
-    making.add_argument("--threads", type=int, default=torch.get_num_threads(), help="for each job")
+    measuring, drawing = map(commands.add_parser, ("measure", "draw"))
+    measuring.add_argument("studies", nargs="+", choices=STUDIES)
+    measuring.add_argument("--model", default=str(assets.MODEL), help="give each model a --folder of its own")
+    measuring.add_argument("--prompt", action="append", help="may be repeated")
+    measuring.add_argument("--frames", type=int)
+    measuring.add_argument("--device", default="cpu")
+    measuring.add_argument("--backend")
+    measuring.add_argument("--jobs", type=int, default=1, help="prompts to work on at once")
+    measuring.add_argument("--threads", type=int, default=torch.get_num_threads(), help="for each job")
+    drawing.add_argument("study", choices=[name for name, study in STUDIES.items() if study.shown])
     drawing.add_argument("output", type=Path, help="a .png file")
-    for command, function in ((making, generate_clips), (scoring, score), (drawing, draw)):
-        command.set_defaults(run=function)
+    measuring.set_defaults(run=measure)
+    drawing.set_defaults(run=draw)
     args = parser.parse_args()
     args.run(args)
 
