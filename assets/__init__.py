@@ -7,6 +7,8 @@ from lightx2v_xpu.errors import UserError
 
 MODEL = Path(__file__).parent / "shapes"
 """A stock `WanPipeline` folder, made by training/train.py."""
+PREVIEW = MODEL.with_name("preview.safetensors")
+"""The layers that take its latents to colours, made by training/preview.py."""
 
 COLOURS = ("red", "orange", "yellow", "green", "blue", "pink")
 SHAPES = ("ball", "square", "triangle", "star", "heart", "ring")

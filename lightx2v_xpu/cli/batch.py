@@ -65,9 +65,11 @@ def _made(output: Path, shared: Settings) -> list[Record]:
             log.warning("%s It does not count as made.", error)
             continue
         other = [name for name, value in asked.items() if not _same(value, record.get(name))]
-        other += [name for name, value in digests.items() if record.get("digests", digests).get(name) != value]
+        # Version 0.1 noted only that there was an image.
+        seen = record.get("digests") or {name: record.get(name) and value for name, value in digests.items()}
+        other += [name for name, value in digests.items() if seen.get(name) != value]
         if not isinstance(record.get("prompt"), str):
-            log.warning("%s does not count as made, since the .json file with its prompt is gone.", file)
+            log.warning("%s does not count as made, since the .json file with its prompt is gone or edited.", file)
         elif other:
             log.warning("%s does not count as made, since it differs in %s.", file, ", ".join(other).replace("_", " "))
         else:

@@ -63,6 +63,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     saving.add_output_options(parser, DEFAULT_OUTPUT, existing)
     existing.add_argument("--resume", action="store_true", help="make only the videos that a batch still lacks")
     parser.add_argument("--preview", type=Path, metavar="FILE.png", help="keep a small picture of each step here")
+    parser.add_argument(
+        "--compare", action="store_true", help="also make it with the stock pipeline, and print the speed-up and PSNR"
+    )
 
     video = parser.add_argument_group("video (each defaults to the recipe's, or the model's own)")
     video.add_argument("--image", type=Path, metavar="FILE", help="first frame, for an image-to-video model")
@@ -107,6 +110,8 @@ def run(args: argparse.Namespace) -> int:
     with ranks(device) as world:
         if not (jobs := world.share(jobs)):
             return 0
+        if args.compare and world.size > 1:
+            raise UserError("--compare runs on one device.")
         if not first:
             logging.getLogger("lightx2v_xpu").setLevel(logging.WARNING)
         start = time.perf_counter()
@@ -123,7 +128,7 @@ def run(args: argparse.Namespace) -> int:
                 continue
             if args.seed == "random" or args.count > 1:
                 log.info("Seed %d for %s", settings.seed, output)
-            video = generation.generate(pipe, settings, rescue=saving.rescue_for(output), on_preview=preview)
+            video = _make(pipe, settings, args, rescue=saving.rescue_for(output), on_preview=preview)
             saved, stages = saving.save(video, output, args, load_seconds)
             log.info("Times: %s", stages)
             print(saved, flush=True)
@@ -168,11 +173,21 @@ def _accelerate(pipe: Any, args: argparse.Namespace, videos: int) -> None:
         fusion.enable(pipe, options)
 
 
+def _make(pipe: Any, settings: Any, args: argparse.Namespace, **options: Any) -> Any:
+    from lightx2v_xpu import generation, report
+
+    if not args.compare:
+        return generation.generate(pipe, settings, **options)
+    comparison = generation.compare(pipe, settings, **options, **acceleration(args))
+    log.info("%s\n\n%s\n", report(pipe), comparison)
+    return comparison.accelerated
+
+
 def _decode(args: argparse.Namespace) -> int:
     needless = [
         name for name in (*IMAGES, *SETTINGS, *SAMPLING, "source", "preview") if getattr(args, name) is not None
     ]
-    if needless or args.resume or args.count > 1:
+    if needless or args.resume or args.compare or args.count > 1:
         raise UserError("The latents are finished, so --latents takes only options for the model and the output.")
     from lightx2v_xpu.generation import decode_latents
 

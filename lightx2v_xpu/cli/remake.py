@@ -4,7 +4,8 @@ The record may be a stranger's. It chooses nothing that is written, and nothing 
 """
 
 import argparse
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,18 @@ def fill(args: argparse.Namespace, record: Record) -> AbstractContextManager[Non
             args.model = _model(record, args.source.parent)
         _fill_acceleration(args, record)
         _fill_machine(args, record)
-    return nullcontext() if named else replaced(constants, "HF_HUB_OFFLINE", True)
+    return nullcontext() if named else _offline()
+
+
+@contextmanager
+def _offline() -> Iterator[None]:
+    try:
+        with replaced(constants, "HF_HUB_OFFLINE", True):
+            yield
+    except UserError as error:
+        if "offline" not in str(error).lower():
+            raise
+        raise UserError(f"--from downloads a model only if --model names it. {error}") from None
 
 
 def _default(args: argparse.Namespace, **values: Any) -> None:

@@ -51,12 +51,14 @@ def describe_machine(pipe: Any) -> Record:
 
 def describe_acceleration(pipe: Any, earlier: dict[str, int]) -> Record:
     """How the steps ran, with the attention calls that each back end has served since `earlier`."""
-    from lightx2v_xpu.integration.acceleration import acceleration_of
+    from lightx2v_xpu.integration import acceleration, fusion
 
-    now = lightx2v_xpu.report(pipe)
-    ran = {"backend": dict(Counter(now.calls) - Counter(earlier)) or "stock", "tolerance": now.tolerance}
-    if not (options := acceleration_of(pipe)):
-        return ran | {"preset": None}
-    return (
-        ran | {name: options[name] for name in ("preset", "step_cache", "compile")} | {"int8_products": options["int8"]}
-    )
+    now, options = lightx2v_xpu.report(pipe), acceleration.options_of(pipe)
+    return {
+        "preset": now.preset,
+        "backend": dict(Counter(now.calls) - Counter(earlier)) or "stock",
+        "tolerance": now.tolerance,
+        "int8_products": options and options.int8,
+        "step_cache": now.parts["steps"].details.get("limit", 0.0) if "steps" in now.parts else 0.0,
+        "compile": fusion.ran_compiled(pipe),
+    }

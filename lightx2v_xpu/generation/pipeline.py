@@ -8,7 +8,6 @@ import torch
 
 from lightx2v_xpu import presets
 from lightx2v_xpu.generation.origin import describe_origin
-from lightx2v_xpu.generation.origin import origin_of as origin_of
 from lightx2v_xpu.generation.schedulers import shifted
 from lightx2v_xpu.generation.settings import Settings, resolve
 from lightx2v_xpu.loading.files import Files
@@ -67,9 +66,7 @@ def load_pipeline(
     add_loras(pipe, loras)
     if shift is not None:
         pipe.scheduler = shifted(pipe.scheduler, shift)
-    pipe._xpu_origin = describe_origin(
-        model, files, loras, int8=bool(int8), step_cache=options.step_cache, shift=shift, compile=bool(compile)
-    )
+    pipe._xpu_origin = describe_origin(model, files, loras, int8=bool(int8), shift=shift)
     _switch_on(pipe, options)
     size = sizes[0] if sizes else None
     return place(

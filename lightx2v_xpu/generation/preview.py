@@ -1,8 +1,8 @@
-"""A cheap look at a video while it is being made: each latent's colour, by a linear map fitted to the VAE."""
+"""A cheap look at a video while it is being made: each latent's colour, by a map fitted to the VAE."""
 
 import logging
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +10,14 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from PIL import Image
+from safetensors.torch import load_file
 from torch import Tensor
 
-from lightx2v_xpu import families
+from lightx2v_xpu import assets, families
 from lightx2v_xpu.errors import UserError
 from lightx2v_xpu.generation.files import check_writable, scratch_beside
 from lightx2v_xpu.generation.schedulers import is_flow
+from lightx2v_xpu.generation.video import to_bytes
 
 log = logging.getLogger(__name__)
 
@@ -24,11 +26,11 @@ OnPreview = Callable[[np.ndarray], object]
 
 SWATCH_LATENTS = 16
 """Along each side of the synthetic clip that the map is fitted on."""
-RIDGE = 0.03
+RIDGE = 0.003
 FILE_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG"}
 FILE_FRAMES = 4
 
-_maps: weakref.WeakKeyDictionary[Any, Tensor] = weakref.WeakKeyDictionary()
+_maps: weakref.WeakKeyDictionary[Any, list[Tensor]] = weakref.WeakKeyDictionary()
 
 
 def can_preview(pipe: Any) -> bool:
@@ -44,55 +46,71 @@ class Previewer:
         self._pipe, self._show = pipe, show
         self._grid = [side // families.vae_ratio(pipe).side for side in size[1:]]
         if pipe.vae not in _maps:
-            _maps[pipe.vae] = _fit(pipe)
-        self._map = _maps[pipe.vae]
+            own = sorted(load_file(assets.PREVIEW).items()) if families.is_bundled(pipe) else ()
+            _maps[pipe.vae] = [each.float() for _, each in own] or _fit(pipe)
+        self._layers = _maps[pipe.vae]
 
     def after_step(self, arguments: tuple[Any, ...], options: dict[str, Any], result: Any) -> None:
         """Takes what `scheduler.step` took and returned."""
-        config, channels = self._pipe.scheduler.config, len(self._map) - 1
+        config, channels = self._pipe.scheduler.config, self._layers[0].shape[1]
         if is_flow(self._pipe.scheduler):
             velocity, timestep, sample = arguments[:3]
             level = timestep.float().max() / config.num_train_timesteps - (1 if config.get("invert_sigmas") else 0)
             clean = sample[0] - velocity[0] * (-level if "per_token_timesteps" in options else level)
-            axis = 0 if clean.ndim == 4 and len(clean) == channels else -1
+            if clean.ndim == 2:  # LTX's tokens
+                clean = clean.reshape(-1, *self._grid, clean.shape[-1]).movedim(-1, 0)
+            clean = clean.movedim(0 if len(clean) == channels else -1, 1)
         else:
-            clean, axis = result[1][0], 1
-        if clean.shape[axis] == channels and clean.numel():
-            weights = self._map.to(clean.device)
-            colours = torch.addmm(weights[-1], clean.movedim(axis, -1).reshape(-1, channels).float(), weights[:-1])
-            grid = self._grid if clean.ndim == 2 else clean.movedim(axis, -1).shape[-3:-1]
-            self._show(colours.nan_to_num_().clamp_(0, 255).round_().byte().view(-1, *grid, 3).cpu().numpy())
+            clean = result[1][0]
+        if clean.shape[1] == channels and len(clean):
+            colours = colours_of(clean.float(), [each.to(clean.device) for each in self._layers])
+            self._show(to_bytes((colours.nan_to_num().clamp(-1, 1) + 1) / 2))
 
 
-def _fit(pipe: Any) -> Tensor:
-    """[channels + 1, 3]: weights, then a bias, that take a latent to the mean colour of its pixels."""
-    vae, (pixels, frames) = pipe.vae, families.vae_ratio(pipe)
-    generator, size = torch.Generator().manual_seed(0), SWATCH_LATENTS * pixels
+def colours_of(latents: Tensor, layers: Sequence[Tensor]) -> Tensor:
+    """[frames, channels, height, width] as RGB from -1 to 1. `layers` has each convolution's weight, then its bias."""
+    x = F.pad(latents, [layers[0].shape[-1] // 2] * 4, mode="replicate")
+    for number, (weight, bias) in enumerate(zip(layers[::2], layers[1::2], strict=True)):
+        x = F.conv2d(x.relu() if number else x, weight, bias)
+    return x
 
-    def patches(count: int) -> Tensor:
-        colours = torch.rand(1, 3, 2, count, count, generator=generator) * 2 - 1
-        return F.interpolate(colours, (1 + 2 * frames, size, size), mode="trilinear")
 
-    # Edges that move, at several scales, so that the map learns to ignore what the latents say of shape.
-    clip = sum(patches(count).sign() * patches(count).abs() for count in (3, 7)) * 0.8 + patches(size // 4) * 0.2  # type: ignore[attr-defined]
-    clip = clip.clamp(-1, 1)
-    with torch.no_grad():
-        latents = vae.encode(clip.to(pipe._execution_device, vae.dtype)).latent_dist.mode()[0].float().cpu()
-    pipe.maybe_free_model_hooks()
+@torch.no_grad()
+def encode(vae: Any, clip: Tensor, frames_in_latent: int) -> tuple[Tensor, Tensor]:
+    """A clip's latents as the transformer sees them, and the mean colour of each. Both have frames first."""
 
     def statistic(name: str, default: float) -> Tensor:
         value = vae.config.get(name) or getattr(vae, name, None)
-        return torch.as_tensor(default if value is None else value).float().cpu()
+        return torch.as_tensor(default if value is None else value).float().cpu().reshape(-1, 1, 1)
 
-    rows = (latents.flatten(1).T - statistic("latents_mean", 0)) / statistic("latents_std", 1)
-    rows = rows * statistic("scaling_factor", 1)
+    latents = vae.encode(clip.to(vae.dtype)).latent_dist.mode()[0].float().cpu().movedim(0, 1)
+    latents = (latents - statistic("latents_mean", 0)) / statistic("latents_std", 1) * statistic("scaling_factor", 1)
     # A causal VAE gives the first frame a latent frame of its own.
-    padded = torch.cat([clip[:, :, :1].expand(-1, -1, frames - 1, -1, -1), clip], 2)
-    colours = (F.adaptive_avg_pool3d(padded, latents.shape[1:])[0].flatten(1).T + 1) * 127.5
-    centred = rows - rows.mean(0)
+    padded = F.pad(clip.cpu(), (0, 0, 0, 0, frames_in_latent - 1, 0), mode="replicate")
+    return latents, F.adaptive_avg_pool3d(padded, latents[:, 0].shape)[0].movedim(0, 1)
+
+
+def _fit(pipe: Any) -> list[Tensor]:
+    """A linear map from a latent to its colour, by ridge regression on a synthetic clip."""
+    pixels, frames = families.vae_ratio(pipe)
+    generator, size = torch.Generator().manual_seed(0), SWATCH_LATENTS * pixels
+
+    def octave(cells: int) -> Tensor:
+        noise = torch.randn(1, 4, 2, cells, cells, generator=generator)
+        colours = noise[:, :1] + noise[:, 1:] * (0.6 if cells < SWATCH_LATENTS else 0.15)
+        return F.interpolate(colours, (1 + 2 * frames, size, size), mode="trilinear") / cells**0.5
+
+    # As in photographs, finer detail is fainter, and is more of brightness than of colour.
+    clip = torch.stack([octave(2**power) for power in range(1, 7)]).sum(0)
+    clip = (0.6 * clip / clip.std()).tanh()
+    latents, colours = (
+        each.movedim(1, -1).flatten(0, -2) for each in encode(pipe.vae, clip.to(pipe._execution_device), frames)
+    )
+    pipe.maybe_free_model_hooks()
+    centred = latents - latents.mean(0)
     gram = centred.T @ centred
     weights = torch.linalg.solve(gram + RIDGE * gram.diagonal().mean() * torch.eye(len(gram)), centred.T @ colours)
-    return torch.cat([weights, (colours.mean(0) - rows.mean(0) @ weights)[None]])
+    return [weights.T[..., None, None].contiguous(), colours.mean(0) - latents.mean(0) @ weights]
 
 
 def preview_file(path: Path, overwrite: bool) -> OnPreview:

@@ -72,14 +72,18 @@ def _comment(file: Any) -> str:
 def _read(path: Path, text_of: Callable[[Any], str | bytes]) -> Record:
     import av
 
-    record = None
     try:
-        with path.open("rb") as file, suppress(av.FFmpegError, OSError, ValueError, RecursionError):
-            record = json.loads(text_of(file))
+        with path.open("rb") as file:
+            try:
+                record = json.loads(text_of(file))
+            except (av.FFmpegError, OSError, ValueError, RecursionError) as error:
+                if isinstance(error, json.JSONDecodeError) and error.pos:
+                    raise UserError(f"The record in {path} is not valid JSON: {error}.") from None
+                record = None
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
     if not isinstance(record, dict) or "format" not in record:
         raise UserError(f"{path} holds no record of a video: it is damaged, or lightx2v-xpu did not write it.")
-    if record.pop("format") != FORMAT:
-        raise UserError(f"The record in {path} is not in format {FORMAT}, which this version reads. Upgrade.")
+    if (version := record.pop("format")) != FORMAT:
+        raise UserError(f"The record in {path} has format {version!r}, and this version reads {FORMAT}. Upgrade.")
     return record

@@ -33,7 +33,10 @@ def settings_from(record: Record, folder: str | Path = ".", **overrides: Any) ->
             kept[name] = _image(record, name, Path(folder))
     chosen = kept | overrides
     if "prompt" not in chosen:
-        raise UserError("The record has no prompt, which a video keeps in the .json file beside it. Give the prompt.")
+        raise UserError(
+            "The record has no prompt: the .json file that keeps it is gone, or no longer matches the video. "
+            "Give the prompt, or name the .json file itself."
+        )
     recipe = RECIPES.get(str(chosen.get("recipe")))
     guidance = chosen.get("guidance", recipe and recipe.settings["guidance"])
     if "negative_prompt" not in overrides and guidance in (0, 1, [1, 1], (1, 1)):  # where it has no effect

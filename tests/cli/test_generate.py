@@ -54,6 +54,12 @@ def test_a_preset_and_the_options_that_override_it():
     assert tiny.read_mp4("video.mp4")[2].items() >= {**expected, "int8_products": True, "prompt": "a cat"}.items()
 
 
+def test_a_comparison_on_the_users_own_model(capsys):
+    assert main(command("a cat", "--compare", "--preset", "fast", "--recipe", "wan-4step", "--no-compile")) == 0
+    assert re.search(r"preset fast.*Stock .*Accelerated .*PSNR", capsys.readouterr().err, re.DOTALL)
+    assert generation.read_record("video.mp4").items() >= {"preset": "fast", "steps": 4}.items()
+
+
 def test_a_video_whose_folder_has_gone_is_kept_and_the_command_fails(monkeypatch, capsys):
     Path("drive").mkdir()
     real = generation.generate

@@ -9,10 +9,10 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
+from lightx2v_xpu import assets
 from lightx2v_xpu.cli import main
 from lightx2v_xpu.generation import pipeline, read_record, save_video
 from lightx2v_xpu.generation.remake import locate
-from lightx2v_xpu.loading import sources
 from tests import tiny
 from tests.cli.commands import command, files
 
@@ -93,8 +93,9 @@ def record(empty_folder):
 )
 def test_a_strangers_record_gets_one_line_and_no_download(monkeypatch, capsys, changes, message):
     edit(**changes)
-    monkeypatch.delattr(pipeline, "outline")
-    monkeypatch.delattr(sources, "model_file")
+    monkeypatch.delattr(pipeline, "load")
+    for name in ("hf_hub_download", "get_hf_file_metadata"):
+        monkeypatch.setattr(huggingface_hub, name, lambda *_, **__: pytest.fail("It went to the Hub."))
     capsys.readouterr()
     assert main(["generate", "--from", "a.json"]) == 1
     (line,) = capsys.readouterr().err.splitlines()
@@ -111,6 +112,33 @@ def test_a_record_chooses_no_output_and_loads_offline(monkeypatch):
     assert main(command("--from", "a.json", "--no-compile")) == 0
     assert offline == [True, False]
     assert files() == ["a.json", "a.mp4", "video-2.json", "video-2.mp4", "video.json", "video.mp4"]
+
+
+@pytest.mark.usefixtures("record")
+def test_a_model_of_which_only_the_index_is_here_is_not_completed(tmp_path, monkeypatch, capsys):
+    repository, commit = tmp_path / "hub" / "models--someone--model", "0" * 40
+    (snapshot := repository / "snapshots" / commit).mkdir(parents=True)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    shutil.copy(tiny.folder() / "model_index.json", snapshot)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(repository.parent))
+    monkeypatch.setattr("socket.socket.connect", lambda *_: pytest.fail("It went to the network."))
+    edit(model="someone/model", paths={})
+    assert main(["generate", "--from", "a.json"]) == 1
+    assert "only if --model names it" in capsys.readouterr().err
+
+
+def test_single_files_with_no_model():
+    def save(name):
+        (file,) = (assets.MODEL / name).glob("*.safetensors")
+        return [f"--{name.replace('_', '-')}", str(shutil.copy(file, f"{name}.safetensors"))]
+
+    options = [each for name in ("transformer", "text_encoder", "vae") for each in save(name)]
+    small = ["--height", "32", "--width", "32", "--frames", "5", "--steps", "2", "--device", "cpu"]
+    assert main(["generate", "a red ball", *options, *small, "-o", "a.mp4"]) == 0
+    assert main(["generate", "--from", "a.mp4"]) == 0
+    assert Path("video.mp4").read_bytes() == Path("a.mp4").read_bytes()
+    assert read_record("a.mp4")["vae_file"] == "vae.safetensors"
 
 
 def test_a_file_is_found_where_it_was_or_beside_the_record_but_never_on_a_share(tmp_path):

@@ -76,11 +76,12 @@ def test_a_record_as_notepad_saves_it(tmp_path, encoding):
     [
         ("a.json", b"[" * 10**5, "no record"),
         ("a.json", b"[]", "no record"),
+        ("a.json", b'{"format": 1,\n}', "not valid JSON.*line"),
         ("a.json", b'{"format": 2}', "Upgrade"),
         ("a.mp4", b"", "no record"),
         ("a.mp4", b"ffconcat version 1.0\nfile b.mp4\n", "no record"),
     ],
-    ids=["deep", "list", "newer", "empty", "playlist"],
+    ids=["deep", "list", "comma", "newer", "empty", "playlist"],
 )
 def test_what_is_no_record(tmp_path, name, data, message):
     save_video(VIDEO, tmp_path / "b.mp4")
