@@ -143,7 +143,7 @@ def _jobs(args: argparse.Namespace, record: dict[str, Any] | None) -> dict[Path,
     from lightx2v_xpu.loading.sources import loading
 
     prompts = read_prompts(args.prompts) if args.prompts else [args.prompt]
-    given = {name: getattr(args, name) for name in (*SETTINGS, *SAMPLING)} | {"prompt": prompts[0]}
+    given: dict[str, Any] = {"prompt": prompts[0], **{name: getattr(args, name) for name in (*SETTINGS, *SAMPLING)}}
     given |= {name: read_image(file) for name in IMAGES if (file := getattr(args, name))}
     given |= {"seed": random_seed()} if args.seed == "random" else {}
     given = {name: value for name, value in given.items() if value is not None}

@@ -124,7 +124,9 @@ def preview_file(path: Path, overwrite: bool) -> OnPreview:
         scratch = scratch_beside(path)
         try:
             scratch.touch(path.stat().st_mode & 0o666 | 0o600 if path.exists() else 0o666)
-            Image.fromarray(np.hstack(frames[chosen])).save(scratch, FILE_FORMATS[path.suffix.lower()], quality=95)
+            Image.fromarray(np.hstack(list(frames[chosen]))).save(
+                scratch, FILE_FORMATS[path.suffix.lower()], quality=95
+            )
             scratch.replace(path)
         except OSError as error:  # A viewer may have it open, which is no reason to lose the video.
             log.warning("Cannot write the preview %s: %s.", path, error.strerror)

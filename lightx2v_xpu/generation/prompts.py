@@ -3,7 +3,7 @@
 import json
 import re
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from inspect import signature
@@ -23,7 +23,7 @@ QUOTED_TOKENS = 8
 class Embedding(NamedTuple):
     """What an encoding method returned, with each tensor on the host beside the device that it came from."""
 
-    parts: list[tuple[Any, torch.device | None]]
+    parts: Sequence[tuple[Any, torch.device | None]]
     is_tuple: bool
     notes: list[str]
 

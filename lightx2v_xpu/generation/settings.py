@@ -103,7 +103,8 @@ def resolve(pipe: Any, settings: Settings) -> Settings:
     if not families.keyword(pipe, "height"):
         return settings
     size, method = (width, height), Image.Resampling.LANCZOS
-    return replace(settings, **{name: ImageOps.fit(given[name], size, method) for name in IMAGES if name in given})
+    fitted: dict[str, Any] = {name: ImageOps.fit(given[name], size, method) for name in IMAGES if name in given}
+    return replace(settings, **fitted)
 
 
 def call_arguments(pipe: Any, settings: Settings) -> dict[str, Any]:
@@ -143,7 +144,9 @@ def _checked(name: str, value: Any) -> Any:
         return value
     if name in LISTS or (name == "guidance" and isinstance(value, list | tuple)):
         values = value.tolist() if hasattr(value, "tolist") else value
-        if not (isinstance(values, list | tuple) and all(isinstance(x, Real) and abs(x) < 1e9 for x in values)):
+        if not (
+            isinstance(values, list | tuple) and all(isinstance(x, Real) and abs(float(x)) < math.inf for x in values)
+        ):
             raise UserError(f"The {label} must be a list of numbers; got {value!r}.")
         for each in values:
             families.check_limits(name, each)

@@ -57,6 +57,22 @@ def test_sound_keeps_its_pitch_and_its_channels(tmp_path, channels, rate):
     assert np.abs(heard - tones).mean() < 0.01
 
 
+@pytest.mark.parametrize("short_by", [1, 500, 50_000])
+def test_a_disk_that_fills_at_any_point_is_noticed(tmp_path, monkeypatch, short_by):
+    resource = pytest.importorskip("resource")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    video = Video(np.random.default_rng(0).integers(256, size=(9, 96, 128, 3), dtype=np.uint8), {"fps": 8})
+    size, limits = save_video(video, "whole.mp4").stat().st_size, resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size - short_by, limits[1]))
+    try:
+        with pytest.raises(UserError, match=r"Cannot write a\.mp4.*Nor is there room"):
+            save_video(video, "a.mp4")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert {each.name for each in tmp_path.iterdir()} == {"whole.mp4", "whole.json"}
+
+
 def test_a_record_that_belongs_to_another_video_is_passed_over(tmp_path):
     save_video(VIDEO, tmp_path / "a.mp4")
     (tmp_path / "a.json").write_text('{"format": 1, "fps": 30, "prompt": "another"}')
