@@ -6,7 +6,9 @@ namespace {
 #include "simd_avx512.h"
 #include "product.h"
 #include "kernel.h"
+#include "passes.h"
 }  // namespace
 END_TARGET
 
 int64_t attend_avx512(const Call& call) { return attend<FloatEngine, FloatEngine>(call); }
+bool run_pass_avx512(const Pass& pass) { return run_pass(pass); }

@@ -21,6 +21,10 @@ struct View {
     const char* at(int64_t i, int64_t j, int64_t k, int64_t l = 0) const {
         return data + (i * stride[0] + j * stride[1] + k * stride[2] + l * stride[3]) * size_of(type);
     }
+    template <class T>
+    T* row(int64_t i, int64_t j = 0, int64_t k = 0, int64_t l = 0) const {
+        return reinterpret_cast<T*>(const_cast<char*>(at(i, j, k, l)));
+    }
     int64_t pitch(int dimension) const { return stride[dimension] * size_of(type); }
 };
 

@@ -1,5 +1,5 @@
 // The library's C interface, and the test of what this processor can run.
-#include "call.h"
+#include "pass.h"
 
 #ifdef _WIN32
 #define EXPORT extern "C" __declspec(dllexport)
@@ -96,4 +96,9 @@ EXPORT int64_t lightx2v_attend(Isa isa, const void* packed, char* workspace) {
     std::memcpy(&call, packed, offsetof(Call, workspace));
     call.workspace = workspace;
     return kKernels[isa](call);
+}
+
+// These loops work in floats, so the later instruction sets have nothing to add.
+EXPORT bool lightx2v_run_pass(Isa isa, const Pass* pass) {
+    return (isa == kAvx2 ? run_pass_avx2 : run_pass_avx512)(*pass);
 }

@@ -73,6 +73,13 @@ INLINE Vec narrow(Vec x, Type type) {
     return choose(equal(x, x), words(_mm256_add_epi32(bits(x), _mm256_add_epi32(odd, _mm256_set1_epi32(0x7fff)))), x);
 }
 
+// Stores the high half of each word.
+INLINE void store_halves(void* p, Vec x) {
+    const __m256i halves = _mm256_srli_epi32(bits(x), 16);
+    const __m128i packed = _mm_packus_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1));
+    _mm_storeu_si128(static_cast<__m128i*>(p), packed);
+}
+
 INLINE void transpose(Vec (&r)[kLanes]) {
     Vec t[kLanes];
     UNROLL for (int i = 0; i < kLanes; i += 2) {

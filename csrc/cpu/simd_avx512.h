@@ -59,6 +59,10 @@ INLINE Vec narrow(Vec x, Type type) {
         _mm512_mask_add_epi32(bits(x), equal(x, x), bits(x), _mm512_add_epi32(odd, _mm512_set1_epi32(0x7fff))));
 }
 
+INLINE void store_halves(void* p, Vec x) {
+    _mm256_storeu_si256(static_cast<__m256i*>(p), _mm512_cvtepi32_epi16(_mm512_srli_epi32(bits(x), 16)));
+}
+
 INLINE void transpose(Vec (&r)[kLanes]) {
     Vec t[kLanes];
     UNROLL for (int i = 0; i < kLanes; i += 2) {
