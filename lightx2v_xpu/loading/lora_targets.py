@@ -4,11 +4,13 @@ import logging
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from diffusers import WanTransformer3DModel
 from torch import nn
 
 from lightx2v_xpu.errors import UserError
@@ -22,6 +24,8 @@ log = logging.getLogger(__name__)
 PREFIX = re.compile(
     rf"(base_model\.model\.)?({names.PREFIXES['transformer']}|(lora_unet|lora_transformer|lycoris)_+)?",
 )
+IMAGE_LAYERS = re.compile(r"blocks_\d+_attn2_(add_[kv]_proj|norm_added_k)_|condition_embedder_image_embedder_")
+"""Wan 2.1's k_img, v_img, norm_k_img and img_emb. Wan 2.2 dropped them, yet LoRAs published for it carry them."""
 
 
 class Target(NamedTuple):
@@ -31,16 +35,20 @@ class Target(NamedTuple):
 
 
 def locate(path: Path, changes: list[Change], pipe: Any, model: nn.Module) -> list[tuple[Target, Change]]:
-    """Refuses the file unless every change has a tensor of its size, in `model` or in LTX-2's connectors."""
+    """Refuses the file unless every change has a tensor of its size, in `model` or in LTX-2's connectors.
+
+    The one exception is `IMAGE_LAYERS`, on a Wan image-to-video model that has none.
+    """
     table = _targets(model, "")
     if getattr(pipe, "connectors", None) is not None:
         table |= _targets(pipe.connectors, "connectors")
 
     def find(change: Change) -> Target | None:
-        layer = PREFIX.sub("", change.layer, count=1)
-        spellings = (spell(layer + ending) for spell in (str, names.wan_transformer) for ending in change.endings)
-        return next((table[flat] for each in spellings if (flat := each.replace(".", "_")) in table), None)
+        return next((table[each] for each in _spellings(change) if each in table), None)
 
+    given = changes
+    if _is_wan_without_image_layers(model):
+        changes = [each for each in given if not any(map(IMAGE_LAYERS.match, _spellings(each)))] or given
     found = [(find(change), change) for change in changes]
     if not all(target for target, _ in found):
         pieces = _by_diffusers(changes, pipe)
@@ -64,7 +72,32 @@ def locate(path: Path, changes: list[Change], pipe: Any, model: nn.Module) -> li
                 f"The LoRA {path} is for another model: {sources.some([change.layer])} has {sizes}, "
                 f"for a tensor that is {list(target.shape)} here."
             )
+    if len(changes) < len(given):
+        _warn_once(path)
     return located
+
+
+def _spellings(change: Change) -> Iterator[str]:
+    """What `_targets` may call the tensor."""
+    layer = PREFIX.sub("", change.layer, count=1)
+    return (spell(layer + end).replace(".", "_") for spell in (str, names.wan_transformer) for end in change.endings)
+
+
+def _is_wan_without_image_layers(model: Any) -> bool:
+    """The picture comes in as further input channels, which a text-to-video model lacks."""
+    if not isinstance(model, WanTransformer3DModel):
+        return False
+    config = model.config
+    return bool(config.in_channels > config.out_channels and not config.image_dim)
+
+
+@cache
+def _warn_once(path: Path) -> None:
+    log.warning(
+        "The LoRA %s has tensors for Wan 2.1's k_img, v_img, norm_k_img or img_emb. This model has no such layers, so "
+        "they are passed over; the rest takes effect.",
+        path,
+    )
 
 
 def _targets(model: nn.Module, prefix: str) -> dict[str, Target]:

@@ -292,3 +292,31 @@ def test_a_file_with_a_tensor_that_would_have_no_effect_is_refused(tmp_path, ten
     with pytest.raises(UserError, match=f"bad.safetensors.*{message}") as refusal:
         find_loras(outline(str(tiny.folder())), [Lora(saved.write(tmp_path / "bad.safetensors", tensors))])
     assert "\n" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("spelling", ["diffusion_model.", "lora_unet_", "transformer."])
+def test_wan_2_2_image_to_video_passes_over_the_image_layers_that_it_dropped(tmp_path, wan_image, spelling, caplog):
+    pipe, path = tiny.build("wan_image_experts"), tmp_path / "low.safetensors"
+    stock = copy.deepcopy(pipe.transformer_2)
+    differences = write_lora(path, wan_image.transformer.state_dict(), SPELLINGS[spelling])
+    add_loras(pipe, find_loras(pipe, [Lora(path)]))
+    assert miss(pipe.transformer_2, stock, stock.state_dict(), (1, differences)) < 1e-3
+    (warning,) = (each.getMessage() for each in caplog.records if "low.safetensors" in each.getMessage())
+    assert "k_img" in warning
+    assert "\n" not in warning
+
+
+@pytest.mark.parametrize(
+    ("layers", "message"),
+    [
+        (["blocks.1.cross_attn.k_img"], "k_img, so all of it"),
+        (
+            ["blocks.1.cross_attn.k_img", "blocks.1.cross_attn.q_img", OWN],
+            "no blocks.1.cross_attn.q_img, so part of it",
+        ),
+    ],
+)
+def test_wan_2_2_image_to_video_passes_over_nothing_more(tmp_path, layers, message):
+    tensors = {name: each for layer in layers for name, each in pair(layer).items()}
+    with pytest.raises(UserError, match=message):
+        find_loras(tiny.build("wan_image_experts"), [Lora(saved.write(tmp_path / "bad.safetensors", tensors))])
