@@ -13,7 +13,7 @@ from lightx2v_xpu.attention.layer_state import Budget, Grid, LayerState, Outcome
 
 EXACT = Budget()
 # Early steps settle a video's layout, and an error there changes all that follows. This share of the steps,
-# rounded up, runs exact. docs/demo-model.md has the PSNR at other shares.
+# rounded up, runs exact. training/README.md has the PSNR at other shares.
 EXACT_SHARE = 0.2
 
 

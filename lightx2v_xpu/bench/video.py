@@ -116,13 +116,14 @@ def measure(case: VideoCase, variant: str, setup: Setup) -> list[Row]:
 
 def rows(case: VideoCase, variant: str, first: Stages, warm: list[Stages], computed: tuple[float, float]) -> list[Row]:
     """The measured video, and the 50-step one that follows from its passes and from the steps that are `computed`."""
-    depth = wan.MODELS[case.model]["num_layers"] / case.blocks
-    text = wan.text_encoder_config(case.model == "small")["num_layers"] / case.encoder_layers
+    blocks, layers = wan.MODELS[case.model]["num_layers"], wan.text_encoder_config(case.model == "small")["num_layers"]
+    depth, text = blocks / case.blocks, layers / case.encoder_layers
     prompt = text * statistics.median(each.prompt for each in warm)
     decode = statistics.median(each.decode for each in warm)
     steps = [depth * statistics.median(each) for each in zip(*(each.steps for each in warm), strict=True)]
     short = {"prompt": prompt, "steps": sum(steps), "decode": decode}
-    scaled = [f"{case.blocks} blocks"] * (depth != 1) + [f"{case.encoder_layers} encoder layers"] * (text != 1)
+    scaled = [f"{case.blocks} of {blocks} blocks"] * (depth != 1)
+    scaled += [f"{case.encoder_layers} of {layers} encoder layers"] * (text != 1)
     # What a first video adds is paid once, however many blocks follow.
     extra = _total(first) - statistics.median(map(_total, warm))
     early = exact_steps(SHORT)

@@ -12,7 +12,7 @@ from lightx2v_xpu.choice import machine
 FORMAT = 1
 BASELINES = (STOCK, f"{STOCK}+compile")
 _LINE = "{:<17}{:>6}{:>8}{:>9}{:>8}{:>9}{:>8}{:>12}{:>9}  {}"
-HEADER = _LINE.format("seconds", "steps", "prompt", "steps", "decode", "video", "/stock", "/compiled", "first", "")
+HEADER = _LINE.format("seconds", "steps", "prompt", "passes", "decode", "video", "/stock", "/compiled", "first", "")
 
 
 def run_videos(

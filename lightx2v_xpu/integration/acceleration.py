@@ -1,6 +1,5 @@
 """`enable_xpu_acceleration`: every part at once, by a preset."""
 
-from dataclasses import asdict
 from typing import Any
 
 from lightx2v_xpu import presets
@@ -81,12 +80,3 @@ def options_of(model_or_pipe: Any) -> Options | None:
     """What `enable_xpu_acceleration` was last given, or None if it is off."""
     marks = (find(model, Accelerated) for model in denoisers(model_or_pipe).values())
     return next((mark.options for mark in marks if mark), None)
-
-
-def acceleration_of(model_or_pipe: Any) -> dict[str, Any] | None:
-    """The arguments of `enable_xpu_acceleration` that repeat the latest video, or None if it is off."""
-    if (options := options_of(model_or_pipe)) is None:
-        return None
-    tolerance, backend = switch.settings_of(model_or_pipe)  # which `enable_xpu_sdp` may have changed since
-    now = {"tolerance": tolerance, "backend": backend, "compile": fusion.ran_compiled(model_or_pipe)}
-    return asdict(options) | now

@@ -42,15 +42,6 @@ def disable_xpu_sdp(model_or_pipe: Any) -> None:
         detach_all(model, Watch)
 
 
-def settings_of(model_or_pipe: Any) -> tuple[float, str | None]:
-    """The tolerance and the back end. Stock attention counts as exact, on "torch"."""
-    for model in denoisers(model_or_pipe).values():
-        for module in attention_modules(model).values():
-            if (layer := layer_of(module.processor)) and layer.watch:
-                return layer.watch.tolerance, layer.backend
-    return 0.0, "torch"
-
-
 def _enable(model: Any, tolerance: float, backend: str | None) -> None:
     # Layers and hooks are reused, so that new settings recompile nothing.
     watch = find(model, Watch) or attach(model, Watch(model))

@@ -38,7 +38,7 @@ def test_fewer_blocks_and_steps_are_scaled_up_and_labelled():
     short, long = video.rows(VideoCase("14b", (81, 720, 1280), 4, 2), "fast", first, warm, (5, 15))
     assert short.seconds == pytest.approx({"prompt": 1.2, "steps": 50, "decode": 3})
     assert short.first == pytest.approx(short.total + 7)
-    assert short.projection == "4 blocks, 2 encoder layers"
+    assert short.projection == "4 of 40 blocks, 2 of 24 encoder layers"
     assert long.seconds == pytest.approx({"prompt": 2.4, "steps": 2 * (5 * 20 + 15 * 10), "decode": 3})
     assert "20.0 computed steps" in long.projection
     assert video.rows(video_cases.CASES["full"][0], "exact", first, warm, (10, 40))[0].projection is None

@@ -12,7 +12,7 @@ from accelerate.hooks import ModelHook, add_hook_to_module, remove_hook_from_mod
 from lightx2v_xpu import disable_xpu_acceleration, enable_xpu_acceleration, report
 from lightx2v_xpu.choice import TORCH, Choice
 from lightx2v_xpu.integration import running, wan_block
-from lightx2v_xpu.integration.acceleration import PARTS, acceleration_of, options_of
+from lightx2v_xpu.integration.acceleration import PARTS, options_of
 from lightx2v_xpu.presets import PRESETS
 from tests.integration.checks import assert_as_accurate
 from tests.integration.families import build, wan_call, wan_pipeline
@@ -98,12 +98,11 @@ def test_enable_xpu_sdp_is_the_attention_part_alone():
     pipe.enable_xpu_acceleration("fast")
     assert report(pipe).tolerance == 0.05
     pipe.enable_xpu_sdp(tolerance=0.02, backend="torch")
-    assert acceleration_of(pipe) == vars(PRESETS["fast"]) | {"tolerance": 0.02, "backend": "torch", "compile": False}
+    assert (report(pipe).tolerance, report(pipe).preset) == (0.02, "fast")
     pipe.disable_xpu_sdp()
     frames(pipe)
     assert not report(pipe).calls
     assert report(pipe).parts["blocks"].details["calls"]
-    assert acceleration_of(pipe)["tolerance"] == 0
 
 
 def test_bare_models():

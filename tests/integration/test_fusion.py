@@ -10,7 +10,6 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from lightx2v_xpu import disable_xpu_acceleration, enable_xpu_acceleration, report
 from lightx2v_xpu.cache import cache_folder
 from lightx2v_xpu.integration import compiler, fusion
-from lightx2v_xpu.integration.acceleration import acceleration_of
 from tests.integration.checks import assert_as_accurate
 from tests.integration.families import FAMILIES, build, wan_call, wan_pipeline
 
@@ -96,7 +95,7 @@ def test_by_default_a_job_compiles_if_it_repays_what_is_not_cached(a_second_save
         pipe.enable_xpu_acceleration()
         fusion.expect(pipe, videos)
         pipe(**wan_call())  # four passes
-        assert acceleration_of(pipe)["compile"] == bool(compiled_calls(pipe))
+        assert fusion.ran_compiled(pipe) == bool(compiled_calls(pipe))
         assert compiled_calls(pipe) or fusion.UNPAID in blocks(pipe).summary
         return compiled_calls(pipe) == 4
 

@@ -237,7 +237,7 @@ def test_torchrun_writes_one_video_like_a_single_process(tmp_path, monkeypatch):
     assert job.returncode == 0, job.stderr
     assert job.stderr.count("is split by Ulysses 2 x ring 1") == 1
     assert job.stdout.count("video.mp4") == 1
-    assert [file.name for file in tmp_path.iterdir()] == ["video.mp4"]
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["video.json", "video.mp4"]
 
     assert main([*generate, "--output", "alone.mp4"]) == 0
     assert error(frames("video.mp4"), frames("alone.mp4")) < 0.02  # the encoder magnifies rounding
