@@ -14,7 +14,7 @@ from lightx2v_xpu import choice
 from lightx2v_xpu.decoder import forms, trial, wan
 from lightx2v_xpu.decoder.casting import Casting
 from lightx2v_xpu.decoder.forms import Form
-from lightx2v_xpu.integration import running
+from lightx2v_xpu.integration import running, transfer
 from lightx2v_xpu.integration.hooks import Hook, attach, detach, find, watched_by_others, wrapped_by_others
 from lightx2v_xpu.integration.part import PartReport
 from lightx2v_xpu.integration.targets import denoisers
@@ -142,11 +142,13 @@ class Chunks(Hook):
 def enable(target: Any, options: Options) -> None:
     if (vae := _vae(target)) is not None:
         attach(vae, FastDecode(in_fp32=vae is not target and _in_fp32(target)))
+        transfer.enable(target)
 
 
 def disable(target: Any) -> None:
     if (vae := _vae(target)) is not None:
         detach(vae, FastDecode)
+        transfer.disable(target)
 
 
 def describe(target: Any) -> PartReport | None:
