@@ -55,8 +55,7 @@ typedef struct {
   bool causal;
 } Mask;
 
-// A sub-group's state. Its floats differ from lane to lane, and a score is a product times `factor`. `offset` is
-// the shift as the usual path takes it, or NaN if that is closed.
+// A sub-group's state. Its floats differ from lane to lane, and a score is a product times `factor`.
 typedef struct {
   int8 query[QK_TILES];
   Output output;
@@ -100,6 +99,9 @@ INLINE void apply_mask(float* s, const Mask* mask, Tile tile) {
   UNROLL for (int i = 0; i < TILE_KEYS; i++) s[i] = i < allowed ? s[i] : -INFINITY;
 }
 
+// The shift as the usual path takes it, or NaN if that path is closed.
+INLINE float offset_of(float shift) { return fabs(shift) <= MAX_SHIFT ? -shift * M_LOG2E_F : NAN; }
+
 // Raises the shift to the largest of `s` if any query needs it, and says whether it did.
 INLINE bool raise_shift(Rows* rows, const float* s) {
   float top = rows->shift;
@@ -108,7 +110,7 @@ INLINE bool raise_shift(Rows* rows, const float* s) {
   float shrink = native_exp2((rows->shift - top) * M_LOG2E_F);
   rescale(&rows->output, shrink);
   rows->shift = top;
-  rows->offset = fabs(top) <= MAX_SHIFT ? -top * M_LOG2E_F : NAN;
+  rows->offset = offset_of(top);
   rows->sum *= shrink;
   return true;
 }
@@ -136,13 +138,13 @@ INLINE int8 weigh(const float* s, float factor, float offset) {
 // Each path sets the weights of the run that starts at `run`, and returns their sum. It sums them as rounded,
 // since the output is made of those: here, by multiplying them with a row of ones.
 INLINE float usual_path(Scores* scores, Rows* rows, const Stream* stream, Tile run) {
-  float sum = 0;
+  float sum = 0, offset = LANES == 8 ? rows->offset : offset_of(rows->shift);  // 16 lanes have no register for it
   recall_query(stream, rows->query, run);
   UNROLL for (int t = 0; t < RUN_TILES; t++) {
     *scores = score(stream, later(run, t), rows->query);
     float s[TILE_KEYS];
     unpack(s, scores, 0);
-    int8 p = weigh(s, rows->factor * M_LOG2E_F, rows->offset);
+    int8 p = weigh(s, rows->factor * M_LOG2E_F, offset);
     sum = MAD_16(ROW_OF_ONES, p, sum);
     set_weights(&rows->weights, stream, later(run, t), p);
   }

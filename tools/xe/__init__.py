@@ -15,8 +15,8 @@ BY_NAME = {module.name: module for module in MODULES}
 # By the names that Intel's driver and compiler give them.
 GPUS = {**dict.fromkeys(["bmg-g21", "bmg-g31", "lnl-m", "ptl-h", "pvc"], SIMD16), "dg2": SIMD8_PAIRED, "arl-h": SIMD8}
 LAUNCHERS = {"attention": XeBackend, "product": XeLinear, "rounding": XeLinear}
-# That of torch 2.8, the last of libsycl.so.8, and the first and latest of libsycl.so.9.
-SYCL_VERSIONS = ("2025.1.1", "2025.3.3", "2026.0.0", "2026.3.1")
+# That of torch 2.8, the last of libsycl.so.8, and the first of libsycl.so.9 and the latest that pip can install.
+SYCL_VERSIONS = ("2025.1.1", "2025.3.3", "2026.0.0", "2026.2.1")
 
 
 def launcher_of(module: Module, engine: Engine) -> Any:

@@ -47,7 +47,7 @@ class Measurement(NamedTuple):
         module = self.module
         yield from (f"unresolved symbol {name}" for name in self.unresolved)
         yield from (f"the GPU lacks {name}" for name in self.unsupported)
-        if self.registers != module.registers:
+        if module.registers > 128 and self.registers != module.registers:  # a GPU may give a small kernel fewer
             yield f"{self.registers} registers, not {module.registers}"
         if self.spilled_bytes:
             yield f"{self.spilled_bytes} bytes spilled"

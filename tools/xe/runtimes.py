@@ -18,7 +18,17 @@ def install(version: str) -> Path:
     """A folder for PYTHONPATH that puts this runtime ahead of the environment's own."""
     prefix = BUILD / f"sycl-{version}"
     if not (done := prefix / "installed").exists():
-        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--ignore-installed", "--prefix", str(prefix)]
+        pip = [
+            sys.executable,
+            "-m",
+            "pip",
+            "install",
+            "--quiet",
+            "--ignore-installed",
+            "--no-warn-conflicts",
+            "--prefix",
+            str(prefix),
+        ]
         subprocess.run([*pip, f"{SYCL}=={version}"], check=True)
         done.touch()
     return Path(sysconfig.get_path("purelib", "posix_prefix", {"base": prefix}))
