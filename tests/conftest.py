@@ -26,3 +26,11 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def small_calls_gain():
+    from tests.attention.free_planning import free_planning
+
+    with free_planning():
+        yield

@@ -1,17 +1,11 @@
-"""A layer's state: how a model's layer sets its error budget and learns what served its calls.
+"""How a model's layer sets its error budget and learns what served its calls, both at run time."""
 
-Both happen inside the custom op, at run time, so they work within a compiled graph and a change of
-budget recompiles nothing. The graph carries only `LayerState.handle`, a tensor, which lets every layer
-share one compiled block.
-"""
-
-import itertools
-import weakref
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
+
+from lightx2v_xpu.handles import new_handle, owner_of
 
 Grid = tuple[int, int, int]
 
@@ -40,26 +34,15 @@ class Outcome(NamedTuple):
 
 
 class LayerState(ABC):
-    _numbers = itertools.count()
-    _alive: ClassVar["weakref.WeakValueDictionary[int, LayerState]"] = weakref.WeakValueDictionary()
-
     def __init__(self) -> None:
-        self._register()
+        self.handle = new_handle(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A copied or unpickled state is a new one."""
-        self.__dict__.update(state)
-        self._register()
-
-    def _register(self) -> None:
-        number = next(LayerState._numbers)
-        with torch.inference_mode(False):
-            self.handle = torch.tensor(number, device="cpu")
-        LayerState._alive[number] = self
+        self.__dict__.update(state, handle=new_handle(self))
 
     @staticmethod
     def of(handle: Tensor | None) -> "LayerState | None":
-        return None if handle is None else LayerState._alive.get(int(handle))
+        return None if handle is None else owner_of(handle)
 
     @abstractmethod
     def budget(self, queries: int, keys: int) -> Budget:

@@ -10,8 +10,10 @@ from lightx2v_xpu import backends
 from lightx2v_xpu.attention.backward import gradients
 from lightx2v_xpu.attention.checks import check_grid, check_inputs, checked_scale, score_shape
 from lightx2v_xpu.attention.layer_state import Budget, Grid, LayerState
-from lightx2v_xpu.attention.serve import serve
+from lightx2v_xpu.attention.serve import no_keys, serve
 from lightx2v_xpu.backends.contract import Call, Result
+from lightx2v_xpu.choice import TORCH
+from lightx2v_xpu.choice.chooser import TRANSFORMED, is_transformed
 
 
 def attend(
@@ -36,7 +38,9 @@ def attend(
     if backend is not None:
         backends.check_name(backend)
     training = needs_gradients(q, k, v, mask)
-    if not training and is_eager(q):  # the dispatcher would cost more than a small call does
+    if is_transformed():
+        return _transformed(_call(q, k, v, mask, causal, scale, need_lse), backend)
+    if not training and is_eager(q, k, v, mask):  # the dispatcher would cost more than a small call does
         return _compute(_call(q, k, v, mask, causal, scale, need_lse), Budget(tolerance, grid), backend, state, False)
     handle = None if state is None else state.handle
     out, lse = attention(q, k, v, mask, causal, scale, tolerance, grid, backend, handle, need_lse, training)
@@ -47,9 +51,18 @@ def needs_gradients(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
 
 
-def is_eager(x: Tensor) -> bool:
-    """Whether `x` holds real values, with no tracer watching."""
-    return not torch.compiler.is_compiling() and type(x) is Tensor and not x.is_meta and not torch.jit.is_tracing()
+def is_eager(*tensors: Tensor | None) -> bool:
+    """Whether the tensors' memory holds their values, with no tracer watching."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._len_torch_dispatch_stack():
+        return False
+    return all(x is None or (type(x) is Tensor and not x.is_meta and not x.is_neg()) for x in tensors)
+
+
+def _transformed(call: Call, backend: str | None) -> Result:
+    """In plain PyTorch, which transforms the call or raises. A custom op would drop a tangent without a word."""
+    if backend not in (None, TORCH):
+        raise RuntimeError(f"backend {backend!r}: {TRANSFORMED}")
+    return backends.get(TORCH).run(call) if call.q.numel() and call.k.numel() else no_keys(call)
 
 
 def _call(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float, need_lse: bool) -> Call:

@@ -12,6 +12,7 @@ from lightx2v_xpu.attention.checks import check_tensors, checked_scale
 from lightx2v_xpu.attention.op import is_eager, needs_gradients
 from lightx2v_xpu.attention.serve import check_backend, no_keys
 from lightx2v_xpu.backends.contract import KEY_BLOCK, QUERY_BLOCK, BlockList, Call, count_blocks
+from lightx2v_xpu.choice.chooser import is_transformed
 
 
 @overload
@@ -51,9 +52,11 @@ def paged_sdp(
     _check_layout(q, k_pages, block_table, kv_lens)
     if backend is not None:
         backends.check_name(backend)
-    if needs_gradients(q, k_pages, v_pages):
-        raise ValueError("paged_sdp has no gradients; call it under torch.no_grad(), or use sdp")
-    compute = _paged_attention if is_eager(q) else paged_attention
+    if needs_gradients(q, k_pages, v_pages) or is_transformed():
+        raise ValueError(
+            "paged_sdp has no gradients and takes no transforms; call it under torch.no_grad(), or use sdp"
+        )
+    compute = _paged_attention if is_eager(q, k_pages, v_pages) else paged_attention
     out, lse = compute(q, k_pages, v_pages, block_table, kv_lens, checked_scale(scale, q), backend)
     return (out, lse) if return_lse else out
 

@@ -1,10 +1,13 @@
 """What happens to a checked call at run time: who serves it, and how exactly."""
 
 import math
+from collections.abc import Iterator
+from contextlib import nullcontext
+
+import torch
 
 from lightx2v_xpu import backends
-from lightx2v_xpu.attention import dispatch, exact
-from lightx2v_xpu.attention.approx import control, limits
+from lightx2v_xpu.attention import dispatch, exact, sparse
 from lightx2v_xpu.attention.checks import unserved
 from lightx2v_xpu.attention.layer_state import Budget, Outcome
 from lightx2v_xpu.backends.contract import DTYPES, Call, Result, empty_result
@@ -15,13 +18,37 @@ def serve(call: Call, budget: Budget, backend: str | None) -> tuple[Result, Outc
     if not (call.q.numel() and call.k.numel()):
         return no_keys(call), Outcome(backend or "torch", "an empty call")
     declined = None
-    if budget.tolerance and not reason and not (declined := limits.declined(call, budget)):
-        name = backend or dispatch.block_list_backend(call) or "torch"
-        if not (declined := limits.declined_on(name, call)):
-            return control.attend_within(name, call, budget)
+    if budget.tolerance and not reason and not (declined := sparse.declined(call, budget)):
+        return _within(call, budget, backend)
+    return _exactly(call, backend, reason, declined)
+
+
+def _exactly(call: Call, backend: str | None, unserved: str | None, declined: str | None) -> tuple[Result, Outcome]:
     if backend is None:
-        backend, reason = ("torch", reason) if reason else dispatch.choose(call)
-    return exact.run(backend, call), Outcome(backend, reason or declined)
+        backend, unserved = ("torch", unserved) if unserved else dispatch.choose(call)
+    return exact.run(backend, call), Outcome(backend, unserved or declined)
+
+
+def _within(call: Call, budget: Budget, backend: str | None) -> tuple[Result, Outcome]:
+    """Each sample has a budget of its own."""
+    outs, outcomes, kind = [], [], call.q.device.type
+    with torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext():
+        for sample in [call] if len(call.q) == 1 else _samples(call):
+            found = sparse.approximate(sample, budget, backend)
+            if isinstance(found, str):
+                result, outcome = _exactly(sample, backend, None, found)
+                found = result.out, outcome
+            outs.append(found[0])
+            outcomes.append(found[1])
+    worst = max(outcomes, key=lambda outcome: outcome.error)
+    density = sum(outcome.density for outcome in outcomes) / len(outcomes)
+    return Result(outs[0] if len(outs) == 1 else torch.cat(outs), None), worst._replace(density=density)
+
+
+def _samples(call: Call) -> Iterator[Call]:
+    for b in range(len(call.q)):
+        q, k, v = (x[b : b + 1] for x in call[:3])
+        yield call._replace(q=q, k=k, v=v, mask=None if call.mask is None else call.mask[b : b + 1])
 
 
 def check_backend(call: Call, backend: str | None) -> str | None:

@@ -29,7 +29,7 @@ LONG_CALL = 0.1
 
 def contenders(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> dict[str, Rival]:
     """Warm rivals, each of which returns [B, H, L, D]."""
-    rivals, times = _variants(q, k, v, mask), dict[str, float]()
+    rivals, times = variants(q, k, v, mask), dict[str, float]()
     refusal: Exception | None = None
     for name, rival in rivals.items():
         best = min(times.values(), default=0.0)
@@ -57,7 +57,7 @@ def quantised_peers(q: Tensor, k: Tensor, v: Tensor) -> dict[str, Rival]:
     return {"sage": rival}
 
 
-def _variants(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> dict[str, Rival]:
+def variants(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> dict[str, Rival]:
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     sdpa = partial(F.scaled_dot_product_attention, enable_gqa=q.shape[1] != k.shape[1])
     kernels = dict(FUSED.get(q.device.type, {}))

@@ -34,11 +34,13 @@ class _Witness(LayerState):
         self.outcome = outcome
 
 
-def _serve(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, budget: Budget, backend: str | None) -> Outcome:
+def served(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, budget: Budget, backend: str | None
+) -> tuple[Tensor, Outcome]:
     """Make the call once, which also compiles or chooses whatever it needs."""
     witness = _Witness(budget)
-    attend(q, k, v, mask=mask, backend=backend, state=witness)
-    return witness.outcome
+    out, _ = attend(q, k, v, mask=mask, backend=backend, state=witness)
+    return out, witness.outcome
 
 
 def _sampled_reference(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -65,7 +67,7 @@ def measure_call(case: Case, settings: Settings) -> list[Row]:
     device, backend = settings.device, settings.backend
     (q, k, v), mask = inputs.qkv(case, device), inputs.mask(case, device)
     grid = case.grid if case.tolerance and not case.text else None
-    outcome = _serve(q, k, v, mask, Budget(case.tolerance, grid), backend)
+    outcome = served(q, k, v, mask, Budget(case.tolerance, grid), backend)[1]
     exact = Rival(partial(sdp, q, k, v, mask=mask, backend=backend))
     ours = Rival(partial(sdp, q, k, v, mask=mask, backend=backend, tolerance=case.tolerance, grid=grid))
     theirs = baseline.contenders(q, k, v, mask)
@@ -105,7 +107,7 @@ def measure_paged(case: Case, settings: Settings) -> list[Row]:
         return padded.unflatten(0, (count, PAGE_SIZE))[table.argsort()]
 
     lengths = torch.tensor([case.keys])
-    outcome = _serve(q, k, v, None, Budget(), settings.backend)
+    outcome = served(q, k, v, None, Budget(), settings.backend)[1]
     rivals = {
         "paged": Rival(partial(paged_sdp, q, pages(k), pages(v), table[None], lengths, backend=settings.backend)),
         "gathered": Rival(partial(sdp, q, k, v, backend=settings.backend)),

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from torch import Generator, Tensor
 
 Inputs = tuple[Tensor, Tensor, Tensor]
@@ -65,7 +66,25 @@ def sharp_rows(q: Tensor, k: Tensor, v: Tensor, rng: Generator) -> Inputs:
     return flat, k, _normal(v, rng)
 
 
+def distant_keys(
+    q: Tensor, k: Tensor, v: Tensor, rng: Generator, count: int = 16, strength: float = 1.2, changed: str = "both"
+) -> Inputs:
+    """Each of `count` queries matches one distant key of ordinary size, as when a model tracks an object.
+
+    What is `changed` to make a pair is its "query", its "key" or "both".
+    """
+    rows, keys = torch.randperm(k.shape[1], generator=rng, device=k.device)[: 2 * count].chunk(2)
+    centre = k.float().mean(1, keepdim=True)
+    own, other = q[:, rows].float(), k[:, keys] - centre
+    direction = F.normalize({"query": other, "key": own, "both": _normal(own, rng)}[changed], dim=-1)
+    q, k = q.clone(), k.clone()
+    k[:, keys] = (centre + direction * other.norm(dim=-1, keepdim=True)).to(k.dtype)
+    if changed != "key":
+        q[:, rows] = (0.9 * own + strength * direction * own.norm(dim=-1, keepdim=True)).to(q.dtype)
+    return q, k, v
+
+
 HARD_INPUTS: dict[str, Callable[[Tensor, Tensor, Tensor, Generator], Inputs]] = {
     make.__name__.replace("_", " "): make
-    for make in (noise, outlier_channels, outlier_keys, sink_keys, loud_rows, sharp_rows)
+    for make in (noise, outlier_channels, outlier_keys, sink_keys, loud_rows, sharp_rows, distant_keys)
 }

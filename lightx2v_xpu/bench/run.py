@@ -15,6 +15,7 @@ from lightx2v_xpu.bench.calls import measure_call, measure_paged
 from lightx2v_xpu.bench.cases import Case
 from lightx2v_xpu.bench.figures import Row, Settings
 from lightx2v_xpu.choice import machine
+from lightx2v_xpu.placement.devices import device_memory
 
 FORMAT = 1
 FULL_SIZE_MEMORY_MB = 40_000
@@ -23,7 +24,7 @@ FULL_SIZE_MEMORY_MB = 40_000
 def size_for(device: torch.device) -> str:
     if device.type == "cpu":
         return "small"
-    return "full" if int(machine.hardware(device).get("memory_mb", 0)) >= FULL_SIZE_MEMORY_MB else "medium"
+    return "full" if device_memory(device) >> 20 >= FULL_SIZE_MEMORY_MB else "medium"
 
 
 @torch.no_grad()

@@ -5,8 +5,7 @@ An `operation` sorts its calls into kinds. For the first call of a kind, each ke
 result is kept on disk (`store`) and shared between ranks (`ranks`); `chooser` ties these together.
 """
 
-from lightx2v_xpu.choice.chooser import Choice, choose, follow
-from lightx2v_xpu.choice.contest import Standings
-from lightx2v_xpu.choice.operation import TORCH, Kernel, Operation
+from lightx2v_xpu.choice.chooser import Choice, choose, follow, recall
+from lightx2v_xpu.choice.operation import TORCH, Kernel, Operation, Standings, Trial
 
-__all__ = ["TORCH", "Choice", "Kernel", "Operation", "Standings", "choose", "follow"]
+__all__ = ["TORCH", "Choice", "Kernel", "Operation", "Standings", "Trial", "choose", "follow", "recall"]

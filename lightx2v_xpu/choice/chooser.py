@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
+from torch.autograd import forward_ad
 
 from lightx2v_xpu.choice import isolation
-from lightx2v_xpu.choice.contest import Standings
-from lightx2v_xpu.choice.operation import TORCH, Kernel, Operation, Verdict
+from lightx2v_xpu.choice.operation import TORCH, Kernel, Operation, Trial, Verdict
 from lightx2v_xpu.choice.ranks import Ranks
 from lightx2v_xpu.choice.store import Store
 from lightx2v_xpu.errors import is_out_of_memory
@@ -21,9 +21,7 @@ logger = logging.getLogger(__name__)
 LEAD = 1.03
 PASSED, FAILED = "passed", "failed: "
 SLOWER = "it is no faster than PyTorch for such calls"
-
-type Trial = Callable[[list[str]], Standings]
-"""Races the named kernels, of which the last is `TORCH`, usually by `contest`. One that it leaves out cannot win."""
+TRANSFORMED = "the kernels do not support forward-mode autodiff, vmap or torch.func's other transforms"
 
 
 class Choice(NamedTuple):
@@ -34,6 +32,7 @@ class Choice(NamedTuple):
 
 _choices: dict[tuple[str, torch.device, Hashable], Choice] = {}
 _choosers: dict[tuple[str, torch.device], "Chooser[Any, Any]"] = {}
+_timings: dict[tuple[str, torch.device, Hashable], Sequence[float]] = {}
 _ranks: Ranks | None = None
 _lock = threading.RLock()
 
@@ -46,19 +45,45 @@ def choose[K: Kernel, V](
     A kernel must pass its check for all `variants` and win the `trial`. Without one, the first to pass serves.
     """
     key = (operation.name, device, kind)
+    if is_transformed():
+        return Choice(TORCH, TRANSFORMED)
     if known := _choices.get(key):
         return known
     with _lock:
         if key in _choices:
             return _choices[key]
-        chooser = _choosers.get(key[:2]) or _choosers.setdefault(key[:2], Chooser(operation, device))
+        chooser = _chooser(operation, device)
         if not chooser.kernels:
             return _choices.setdefault(key, Choice(TORCH, chooser.reasons({})))
-        if _capturing(device):
+        if is_capturing(device):
             untimed = Choice(TORCH, "kernels cannot be timed during graph capture; make one call before it")
             return chooser.saved(kind) or untimed
         with undisturbed(device):
             return _choices.setdefault(key, _agree(chooser, kind, variants, trial))
+
+
+def recall(
+    operation: Operation[Any, Any], device: torch.device, kind: Hashable, measure: Callable[[], Sequence[float]]
+) -> Sequence[float]:
+    """Timings for calls of one `kind`, where no one kernel is the answer. They are measured once, and kept on disk."""
+    key = (operation.name, device, kind)
+    if known := _timings.get(key):
+        return known
+    with _lock:
+        store, question = _chooser(operation, device).store, f"timing: {kind}"
+        with store.exclusive(), undisturbed(device):
+            try:
+                found = [float(word) for word in store.read()[question].split(" ")]
+            except (KeyError, ValueError):
+                logger.info("Timing the %s kernels on %s (%s)", operation.name, device, kind)
+                found = [round(seconds, 4) for seconds in measure()]
+                store.add(question, " ".join(map(str, found)))
+        return _timings.setdefault(key, found)
+
+
+def is_transformed() -> bool:
+    """Whether tensors may carry what no kernel sees: a tangent, or a batch dimension of `vmap`'s."""
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
 
 def follow(group: Any = None) -> None:
@@ -164,6 +189,11 @@ def undisturbed(device: torch.device) -> Iterator[None]:
         yield
 
 
+def _chooser[K: Kernel, V](operation: Operation[K, V], device: torch.device) -> Chooser[K, V]:
+    key = (operation.name, device)
+    return _choosers.get(key) or _choosers.setdefault(key, Chooser(operation, device))
+
+
 def _agree[K: Kernel, V](chooser: Chooser[K, V], kind: Hashable, variants: Sequence[V], trial: Trial | None) -> Choice:
     """The first rank's choice where it holds here, and otherwise this process's own."""
     question, choice = f"{chooser.operation.name} {_question(kind)}", chooser.saved(kind)
@@ -185,7 +215,7 @@ def _agree[K: Kernel, V](chooser: Chooser[K, V], kind: Hashable, variants: Seque
     return choice
 
 
-def _capturing(device: torch.device) -> bool:
+def is_capturing(device: torch.device) -> bool:
     """Older versions of torch.xpu have no graphs, and so no such function."""
     ask = getattr(torch.get_device_module(device), "is_current_stream_capturing", None)
     return ask is not None and bool(ask())

@@ -2,27 +2,19 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from lightx2v_xpu.choice.operation import Verdict
+from lightx2v_xpu.choice.operation import Standings, Verdict
 from lightx2v_xpu.choice.timing import Rival, race, seconds
+from lightx2v_xpu.errors import is_device_lost
 
 # A race lasts at least BUDGET seconds. It has ROUNDS rounds, unless those would outlast PATIENCE.
 BUDGET, PATIENCE = 0.15, 1.0
 ROUNDS = 5
 # A kernel this far behind, on a call this long, gets no more rounds.
 HOPELESS, TELLING_SECONDS = 2.0, 0.02
-
-
-class Standings(NamedTuple):
-    seconds: dict[str, float]
-    """Of the kernels that were right."""
-    faults: dict[str, Verdict]
-    representative: bool
-    """False if the call's own result is not finite. Then nothing was verified, and the times may be unusual."""
 
 
 def contest[R](
@@ -38,6 +30,8 @@ def contest[R](
         try:
             errors[name] = _error(spot(call()), exact)
         except Exception as error:
+            if is_device_lost(error):  # Every later kernel would fail too, through no fault of its own.
+                raise
             faults[name] = Verdict.of(error)
 
     representative = bool(exact.isfinite().all())

@@ -1,12 +1,12 @@
 """What the choice needs to know of an operation and of its kernels."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import ClassVar, NamedTuple, Protocol
 
 import torch
 
-from lightx2v_xpu.errors import is_out_of_memory
+from lightx2v_xpu.errors import is_circumstantial
 
 TORCH = "torch"
 """The name of every operation's plain PyTorch form, which serves wherever no kernel is right and faster."""
@@ -31,7 +31,19 @@ class Verdict(NamedTuple):
     @staticmethod
     def of(error: Exception) -> "Verdict":
         message = " ".join(f"{type(error).__name__}: {error}".split())[:LONGEST_MESSAGE]
-        return Verdict(f"it raised {message}", lasting=not (isinstance(error, OSError) or is_out_of_memory(error)))
+        return Verdict(f"it raised {message}", lasting=not is_circumstantial(error))
+
+
+class Standings(NamedTuple):
+    seconds: dict[str, float]
+    """Of the kernels that were right."""
+    faults: dict[str, Verdict]
+    representative: bool
+    """False if the call's own result is not finite. Then nothing was verified, and the times may be unusual."""
+
+
+type Trial = Callable[[list[str]], Standings]
+"""Races the named kernels, of which the last is `TORCH`, usually by `contest`. One that it leaves out cannot win."""
 
 
 class Operation[K: Kernel, V](ABC):
@@ -53,6 +65,13 @@ class Operation[K: Kernel, V](ABC):
 
         `under_load` asks for one more call that fills the device, to draw out a crash or hang that small ones do not.
         """
+
+    def examples(self, device: torch.device, full: bool) -> Iterable[tuple[V, Trial | None]]:
+        """What `doctor` checks: a variant for each dtype, or with `full` for each path through the code.
+
+        One that is worth timing comes with a trial on typical, synthetic inputs.
+        """
+        return ()
 
     def takes(self, kernel: K, variant: V, device: torch.device) -> bool:
         """False for a variant that `kernel` is never given, and so need not pass."""

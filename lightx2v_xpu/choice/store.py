@@ -11,13 +11,14 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import torch
 from filelock import FileLock, Timeout
 
-from lightx2v_xpu import backends, csrc
+from lightx2v_xpu import backends
 from lightx2v_xpu.cache import cache_folder
 from lightx2v_xpu.choice import machine
 from lightx2v_xpu.choice.operation import Operation
@@ -85,7 +86,7 @@ class Store:
 def _code_digest(folder: Path) -> str:
     """Of the kernels, their launchers and the operation's `folder`, which change within one version."""
     digest = hashlib.sha256()
-    folders = (Path(backends.__path__[0]), Path(csrc.__path__[0]), folder)
+    folders = (Path(backends.__path__[0]), Path(import_module("lightx2v_xpu.csrc").__path__[0]), folder)
     for path in sorted(path for each in folders for path in each.rglob("*")):
         if "__pycache__" not in path.parts:
             with suppress(OSError):

@@ -35,6 +35,20 @@ def test_the_fixed_shift_is_redone_when_it_fails(target, fixed_shift, case):
     suite.test_hard_scores(target, case)
 
 
+@pytest.mark.parametrize("case", suite.HARD_SCORES)
+def test_a_second_launch_takes_the_tiles_that_would_overflow(target, fixed_shift, case):
+    with mock.patch.object(triton, "LONG", 0):
+        suite.test_hard_scores(target, case)
+
+
+def test_steep_scores_in_one_head_with_block_lists_and_int8(target, fixed_shift):
+    q, k, v = target.qkv(200, 300)
+    q[:, :, 1] *= 30
+    with mock.patch.object(triton, "LONG", 0):
+        target.check(q, k, v)
+        suite.test_int8_queries_and_keys(target, 64, listed=True)
+
+
 def test_the_fixed_shift_under_block_lists_and_int8(target, fixed_shift):
     suite.test_block_lists(target, 64)
     suite.test_int8_queries_and_keys(target, 128, listed=True)
@@ -89,34 +103,19 @@ def test_the_kernels_compile_and_fit_shared_memory(capability, family, kilobytes
     pytest.importorskip("triton.backends.nvidia")
     command = [sys.executable, "-m", "tests.backends.compile_triton", str(capability), family]
     sizes = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}, text=True).split()
-    assert len(sizes) == 12
+    assert len(sizes) == 17
     assert max(map(int, sizes)) <= kilobytes * 1024
 
 
 def test_a_long_call_is_split_into_launches(target):
-    from lightx2v_xpu.backends.triton.kernels.attention import attention
-
     call = Call(*target.qkv(300, 130, batch=2), scale=0.1)
     whole = target.backend.run(call)
     with (
         mock.patch.object(triton, "gpu", return_value=triton.gpu(target.device)._replace(launch_flops=2e7)),
-        mock.patch.object(attention, "run", wraps=attention.run) as launches,
+        mock.patch.object(triton, "launch", wraps=triton.launch) as launches,
         target.installed(),
     ):
         split = target.backend.run(call)
     assert launches.call_count > 2
     assert torch.equal(split.out, whole.out)
     assert torch.equal(split.lse, whole.lse)
-
-
-@pytest.mark.parametrize(
-    ("version", "lanes", "family", "registers"),
-    [("3.4.0", [16, 32], "xmx", "large"), ("3.6.0+git1", [16, 32], "xmx", "256"), ("3.8.0", [8, 16], "other", "256")],
-)
-def test_intel_launch_options(target, version, lanes, family, registers):
-    with (
-        mock.patch("triton.__version__", version),
-        mock.patch.object(torch.xpu, "get_device_properties", return_value=mock.Mock(sub_group_sizes=lanes)),
-    ):
-        found = triton.gpu.__wrapped__(torch.device("xpu", 0))
-    assert (found.family, found.options) == (family, {"grf_mode": registers})

@@ -102,7 +102,7 @@ def machine(cache, **kernels):
         mock.patch.dict(CANDIDATES, cpu=tuple(name for name in kernels if name != "torch")),
         mock.patch.object(backends, "get", every.__getitem__),
         mock.patch.object(timing, "time", Clock),
-        mock.patch.multiple(chooser, _choices={}, _choosers={}, _ranks=None),
+        mock.patch.multiple(chooser, _choices={}, _choosers={}, _timings={}, _ranks=None),
     ):
         yield
 

@@ -2,27 +2,23 @@ import json
 import logging
 import math
 import multiprocessing
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from unittest import mock
 
-import psutil
 import pytest
 import torch
 import torch.distributed as dist
 
-from lightx2v_xpu import doctor, sdp
+from lightx2v_xpu import sdp
 from lightx2v_xpu.attention import dispatch
 from lightx2v_xpu.attention.dispatch import block_list_backend
 from lightx2v_xpu.attention.dispatch.check import ATTENTION, CANDIDATES
-from lightx2v_xpu.attention.dispatch.kinds import Variant
 from lightx2v_xpu.backends import reference
-from lightx2v_xpu.choice import follow, isolation, ranks, store
+from lightx2v_xpu.choice import follow, ranks, store
 from lightx2v_xpu.choice import machine as facts
-from lightx2v_xpu.choice.operation import Verdict
 from tests.choice import fakes
-from tests.choice.fakes import CPU, Absent, Altered, Raising, Right, machine, make_call
+from tests.choice.fakes import Absent, Altered, Raising, Right, machine, make_call
 
 CALL = make_call()
 REAL = dict(CANDIDATES)
@@ -30,15 +26,6 @@ REAL = dict(CANDIDATES)
 
 def chosen(call=CALL):
     return dispatch.choose(call)
-
-
-def diagnosis():
-    with (
-        mock.patch.multiple(doctor, DTYPES=[torch.float16], HEAD_DIM=16),
-        mock.patch.object(doctor, "typical", return_value=CALL),
-    ):
-        findings = doctor.examine([CPU])
-    return findings.healthy, "\n".join(doctor.lines(findings))
 
 
 def assert_sdp_is_right():
@@ -52,61 +39,39 @@ def test_the_fastest_wins_and_pytorch_wins_ties(tmp_path, xe, triton, winner):
 
 
 @pytest.mark.parametrize(
-    ("kernel", "why", "healthy"),
+    ("kernel", "why"),
     [
-        (fakes.doubled(), "wrong values", False),
-        (Raising(RuntimeError("no dpas")), "raised RuntimeError: no dpas", False),
-        (Right(speed=0.5), "no faster", True),
-        (Absent(), "install the driver", True),
+        (fakes.doubled(), "wrong values"),
+        (Raising(RuntimeError("no dpas")), "raised RuntimeError: no dpas"),
+        (Right(speed=0.5), "no faster"),
+        (Absent(), "install the driver"),
     ],
     ids=["wrong", "raising", "slow", "absent"],
 )
-def test_a_bad_kernel_is_passed_over_and_doctor_says_why(tmp_path, kernel, why, healthy):
+def test_a_bad_kernel_is_passed_over(tmp_path, kernel, why):
     with machine(tmp_path, xe=kernel, triton=Right()):
         assert_sdp_is_right()
         assert chosen() == ("triton", None)
-        verdict, text = diagnosis()
-    assert verdict == healthy
-    assert why in text.partition("  xe ")[2].partition("  triton ")[0]
     with machine(tmp_path, xe=kernel):
         assert_sdp_is_right()
         assert chosen()[0] == "torch"
         assert why in chosen()[1]
 
 
-def test_a_crash_or_hang_stays_in_a_child_and_doctor_says_why(tmp_path):
-    children = set(psutil.Process().children())
-    kernels = {"xe": fakes.Crashing(), "triton": fakes.Hanging()}
-    with mock.patch.multiple(isolation, needed=lambda device: True, TIME_LIMIT=2):
-        with machine(tmp_path, **kernels):
-            assert_sdp_is_right()
-            name, reason = chosen()
-            healthy, text = diagnosis()
-        with machine(tmp_path, **kernels), mock.patch.object(isolation, "check_in_child", side_effect=AssertionError):
-            assert chosen(make_call(300, 300))[0] == "torch"
-    assert (name, healthy) == ("torch", False)
-    for said in (reason, text.partition("Saved in")[0]):
-        assert "it crashed (Segmentation fault" in said
-        assert "it hung" in said
-    assert set(psutil.Process().children()) <= children
+def test_a_transform_neither_reaches_a_kernel_nor_is_held_against_it(tmp_path):
+    with machine(tmp_path, xe=(kernel := Right())):
+        answers = []
+        torch.vmap(lambda x: answers.append(chosen()) or x)(torch.ones(1))
+        with torch.autograd.forward_ad.dual_level():
+            answers.append(chosen())
+        assert ([name for name, _ in answers], kernel.calls) == (["torch", "torch"], 0)
+        assert chosen() == ("xe", None)
 
 
-def test_a_correct_kernel_passes_in_a_child_whatever_the_folder_holds(tmp_path, monkeypatch):
-    (tmp_path / "torch.py").write_text("raise SystemExit(3)")
-    monkeypatch.setattr("sys.path", [path for path in sys.path if path not in ("", ".")])
-    monkeypatch.chdir(tmp_path)
-    assert isolation.check_in_child(ATTENTION, Right(), Variant.of(CALL), CPU) == Verdict()
-
-
-def test_a_child_that_cannot_open_the_device_is_not_held_against_the_kernel():
-    verdict = isolation.check_in_child(ATTENTION, Right(), Variant.of(CALL), torch.device("xpu", 99))
-    assert "could not start" in verdict.fault
-    assert not verdict.lasting
-
-
-def test_intel_gpus_are_checked_in_a_child():
-    assert isolation.needed(torch.device("xpu"))
-    assert not isolation.needed(CPU)
+def test_triton_is_no_candidate_on_an_intel_gpu_that_xe_serves(tmp_path):
+    for xe, names in ((Right(), ["xe"]), (Absent(), ["xe", "triton"])):
+        with machine(tmp_path, xe=xe, triton=Right()):
+            assert list(ATTENTION.kernels(torch.device("xpu"))) == names
 
 
 def test_a_kernel_that_is_wrong_only_at_the_users_size_is_caught(tmp_path):
@@ -168,10 +133,6 @@ def test_the_saved_choice_does_not_flip(tmp_path):
     with machine(tmp_path, xe=(now_slow := Right(0.5))):
         assert chosen()[0] == "xe"
         assert now_slow.calls == 0
-        with mock.patch.object(doctor, "DTYPES", []):
-            doctor.examine([CPU], reset=True)
-    with machine(tmp_path, xe=now_slow):
-        assert chosen()[0] == "torch"
 
 
 @pytest.mark.parametrize(

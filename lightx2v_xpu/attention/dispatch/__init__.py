@@ -4,23 +4,12 @@ A call belongs to a kind (`kinds`). Kernels are checked on small hard calls (`ch
 part of the first call of each kind (`probe`).
 """
 
-from collections.abc import Sequence
-from functools import partial
-
-import torch
-
 from lightx2v_xpu import choice
-from lightx2v_xpu.attention import exact
-from lightx2v_xpu.attention.dispatch.check import ATTENTION
+from lightx2v_xpu.attention.dispatch.check import ATTENTION, race
 from lightx2v_xpu.attention.dispatch.kinds import Variant, classify
-from lightx2v_xpu.attention.dispatch.probe import shrink, spot, typical
-from lightx2v_xpu.backends import reference
+from lightx2v_xpu.attention.dispatch.probe import shrink, typical
 from lightx2v_xpu.backends.contract import Call
 from lightx2v_xpu.choice import TORCH, Choice, Standings
-from lightx2v_xpu.choice.contest import contest
-
-SPOT_ROWS = 32
-EPSILONS = 4
 
 
 def choose(call: Call) -> Choice:
@@ -39,11 +28,3 @@ def block_list_backend(call: Call, int8: bool = True) -> str | None:
 
     name, _ = choice.choose(ATTENTION, device, kind, (listed, kind), trial)
     return None if name == TORCH else name
-
-
-def race(names: Sequence[str], call: Call) -> Standings:
-    rows = torch.linspace(0, call.q.shape[1] - 1, SPOT_ROWS, dtype=torch.float64, device="cpu").long()
-    wanted = reference.attend(spot(call, rows), torch.float32).out
-    calls = {name: partial(exact.run, name, call) for name in names}
-    slack = EPSILONS * torch.finfo(call.v.dtype).eps
-    return contest(calls, call.q.device, wanted, lambda result: result.out[-1:, rows, -wanted.shape[2] :], slack)

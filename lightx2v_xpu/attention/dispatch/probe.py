@@ -27,9 +27,18 @@ def flops(call: Call) -> int:
     return 4 * call.q.numel() * call.k.shape[1]
 
 
-def shrink(call: Call) -> Call:
+def _budget(call: Call) -> float:
     device = call.q.device
-    budget = workers(device) * max(PROBE_FLOPS[device.type], ROWS_PER_WORKER * 4 * call.k.shape[1] * call.k.shape[3])
+    return workers(device) * max(PROBE_FLOPS[device.type], ROWS_PER_WORKER * 4 * call.k.shape[1] * call.k.shape[3])
+
+
+def fewer_heads(call: Call, probes: int) -> Call:
+    """Every token, and the work of that many usual probes: for what is not in proportion to the rows."""
+    return _heads(call, slice(math.ceil(call.k.shape[2] * probes * _budget(call) / flops(call))))
+
+
+def shrink(call: Call) -> Call:
+    device, budget = call.q.device, _budget(call)
 
     def fitting(size: int, least: int) -> int:
         """What `size`, one factor of the call as it now is, must come down to."""

@@ -1,6 +1,6 @@
 """The `triton` back end: tile shapes for each kind of GPU, and the launch."""
 
-import contextvars
+import itertools
 from typing import NamedTuple
 
 import torch
@@ -17,12 +17,14 @@ from lightx2v_xpu.backends.contract import (
     readable,
 )
 from lightx2v_xpu.backends.triton.gpu import gpu, missing
+from lightx2v_xpu.backends.triton.launch import ALIGNMENT, launch
 
-ALIGNMENT = 16
 # fp16 weights would overflow on ordinary scores, and every overflow costs a second pass.
 FIXED_SHIFT_DTYPES = (torch.bfloat16,)
 # Sequences up to this length, as in attention along time alone, get small tiles.
 SHORT = 64
+# From this many keys, a second launch for the tiles that overflow costs next to nothing.
+LONG = 2048
 
 
 class Tiling(NamedTuple):
@@ -46,7 +48,9 @@ def tiling(call: Call, width: int, family: str) -> Tiling:
         return Tiling(128, 64, 4, 1)
     if not by_block and max(queries, keys) <= SHORT and width <= 128:
         return Tiling(16, 16, 1, 1) if max(queries, keys) <= 32 else Tiling(SHORT, SHORT, 4, 1)
-    if family == "other" or width > 128:
+    if by_block and queries <= SHORT and width <= 128:
+        return Tiling(SHORT, SHORT, 4, 1)
+    if family in ("other", "simd8") or width > 128:
         return Tiling(64, 32, 8 if call.q.is_xpu else 4, 2)
     if family == "xmx":
         if width < 128:
@@ -71,18 +75,12 @@ class TritonBackend(Backend):
         return True
 
     def run(self, call: Call) -> Result:
-        if call.q.is_cpu:
-            if call.v.dtype == torch.bfloat16:
-                raise TypeError("Triton's interpreter computes bfloat16 wrongly; use float16")
-            return launch(call)
-        with torch.accelerator.device_index(call.q.device.index):
-            # Triton keeps its scratch allocator in a context variable; ours must not replace the user's.
-            return contextvars.copy_context().run(launch, call)
+        if call.v.dtype == torch.bfloat16 and call.q.is_cpu:
+            raise TypeError("Triton's interpreter computes bfloat16 wrongly; use float16")
+        return attend(call)
 
 
-def launch(call: Call) -> Result:
-    import triton
-
+def attend(call: Call) -> Result:
     from lightx2v_xpu.backends.triton.kernels.attention import attention
 
     batch, queries, heads, dim = call.q.shape
@@ -97,15 +95,17 @@ def launch(call: Call) -> Result:
     out, lse = empty_result(call)
     strides = [None if x is None else x.stride() for x in (q, k, v, mask, index, counts)]
 
-    triton.set_allocator(lambda size, _alignment, _stream: q.new_empty(size, dtype=torch.int8))
     programs = batch * heads * count_blocks(queries, tile.rows)
     launches = int(4 * programs * tile.rows * keys * width / launch_flops) + 1
     share = count_blocks(programs, launches)
-    for first in range(0, programs, share):
-        attention[(min(share, programs - first),)](
-            q, k, v, out, lse, mask, index, counts, key_end, head_order, *(call.scales or (None, None)), *strides,
+    shifts = [v.dtype in FIXED_SHIFT_DTYPES]
+    redo = out.new_empty(programs, dtype=torch.int8) if shifts[0] and keys >= LONG else None
+    for fixed_shift, first in itertools.product(shifts if redo is None else (True, False), range(0, programs, share)):
+        launch(
+            attention, (min(share, programs - first),),
+            q, k, v, out, lse, mask, index, counts, key_end, head_order, *(call.scales or (None, None)), redo, *strides,
             first, queries, keys, heads, heads // kv_heads, abs(call.scale),
-            D=dim, CAUSAL=call.causal, FIXED_SHIFT=v.dtype in FIXED_SHIFT_DTYPES,
+            D=dim, CAUSAL=call.causal, FIXED_SHIFT=fixed_shift,
             BLOCK_M=tile.rows, BLOCK_N=tile.keys, BLOCK_D=width, PARTS=tile.parts,
             num_warps=tile.warps, num_stages=tile.stages, **options,
         )  # fmt: skip

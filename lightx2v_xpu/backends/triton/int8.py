@@ -1,7 +1,5 @@
 """The `triton` int8 product: tile shapes for each kind of GPU, and the launches."""
 
-import contextvars
-from collections.abc import Hashable
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -11,8 +9,7 @@ from torch import Tensor
 from lightx2v_xpu.backends.contract import count_blocks, power_of_two, readable
 from lightx2v_xpu.backends.int8 import K_STEP, PEAK, Int8Backend, Rounded, group_size, hadamard
 from lightx2v_xpu.backends.triton.gpu import gpu, missing
-
-ALIGNMENT = 16
+from lightx2v_xpu.backends.triton.launch import ALIGNMENT, launch
 
 
 class Schedule(NamedTuple):
@@ -40,8 +37,6 @@ TILINGS = {
     "other": Tiling(128, 128, 64, 8, False, Schedule(4, 3), 64, Schedule(4, 1)),
 }
 
-_compiled: dict[Hashable, Any] = {}
-
 
 class TritonInt8(Int8Backend):
     name = "triton"
@@ -57,7 +52,7 @@ class TritonInt8(Int8Backend):
         out = Rounded(x.new_empty(m, k, dtype=torch.int8), x.new_empty(m, dtype=torch.float32))
         rotation, stride, rows = hadamard(K_STEP, x.dtype, device), x.stride(0), lines * group // k
         arguments = x, rotation, *out, m, stride, float(peak), k, group, lines, power_of_two(rows)
-        _launch("round_rows", (x.dtype, k, stride, lines), schedule, count_blocks(m, rows), arguments)
+        _launch("round_rows", schedule, count_blocks(m, rows), arguments)
         return out
 
     def multiply(self, x: Rounded, w: Rounded, bias: Tensor | None, gelu: bool, dtype: torch.dtype) -> Tensor:
@@ -70,7 +65,7 @@ class TritonInt8(Int8Backend):
             rows = part.shape[0]
             arguments = values, w.values, part, scales, w.scales, bias, rows, n, k, gelu, *tile[:5]
             tiles = count_blocks(rows, tile.m) * count_blocks(n, tile.n)
-            _launch("multiply", (dtype, bias is None, gelu, tile), tile.product, tiles, arguments)
+            _launch("multiply", tile.product, tiles, arguments)
         return out
 
 
@@ -78,31 +73,13 @@ def _tiling(device: torch.device) -> Tiling:
     return TILINGS.get(gpu(device).family, TILINGS["other"])
 
 
-def _launch(name: str, build: Hashable, schedule: Schedule, tiles: int, arguments: tuple[Any, ...]) -> None:
-    """`build` tells apart whatever Triton specialises on, beyond the alignments that the contract promises."""
-    device = arguments[0].device
-    grid = (min(tiles, schedule.resident * _multiprocessors(device) or tiles), 1, 1)
-    # Triton keeps its scratch allocator in a context variable; ours must not replace the user's.
-    run = contextvars.copy_context().run
-    if device.type == "cpu" or device.index == torch.accelerator.current_device_index():
-        return run(_run, name, build, schedule, grid, arguments)
-    with torch.accelerator.device_index(device.index):
-        return run(_run, name, build, schedule, grid, arguments)
-
-
-def _run(name: str, build: Hashable, schedule: Schedule, grid: tuple[int, ...], arguments: tuple[Any, ...]) -> None:
-    """A small layer's kernels take no longer than Triton's search for their builds, so those are kept here."""
-    import triton
-
-    first = arguments[0]
-    triton.set_allocator(lambda size, _alignment, _stream: first.new_empty(size, dtype=torch.int8))
-    if compiled := _compiled.get(key := (name, build, schedule, first.device)):
-        compiled[grid](*arguments)
-        return
+def _launch(name: str, schedule: Schedule, tiles: int, arguments: tuple[Any, ...]) -> None:
     from lightx2v_xpu.backends.triton.kernels import int8
 
-    options = {"num_warps": schedule.warps, "num_stages": schedule.stages} | gpu(first.device).options
-    _compiled[key] = getattr(int8, name)[grid](*arguments, **options)  # None from the interpreter
+    device = arguments[0].device
+    grid = (min(tiles, schedule.resident * _multiprocessors(device) or tiles),)
+    options = gpu(device).options
+    launch(getattr(int8, name), grid, *arguments, num_warps=schedule.warps, num_stages=schedule.stages, **options)
 
 
 @cache

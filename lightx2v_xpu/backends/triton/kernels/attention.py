@@ -8,14 +8,16 @@ from every score, so it needs no running maximum and never rescales the accumula
 cannot exceed the true maximum, so nothing of weight underflows; an overflow leaves an infinity,
 which is seen afterwards.
 
-The careful loop, a textbook online softmax, takes the edge blocks, or all of them after an overflow.
+The careful loop, a textbook online softmax, takes the edge blocks, or all of them after an overflow. It is slow, so
+in a long call such tiles are only marked in `Redo`, and a second launch takes them through the fast loop with a
+running maximum. In one kernel, the two fast loops would slow each other.
 """
 
 import triton
 import triton.language as tl
 
 from lightx2v_xpu.backends import contract
-from lightx2v_xpu.backends.triton.attention import ALIGNMENT
+from lightx2v_xpu.backends.triton.launch import ALIGNMENT
 
 QUERY_BLOCK = tl.constexpr(contract.QUERY_BLOCK)
 KEY_BLOCK = tl.constexpr(contract.KEY_BLOCK)
@@ -25,6 +27,8 @@ LN_2 = tl.constexpr(0.6931471805599453)
 INF = tl.constexpr(float("inf"))
 # Sums below this leave room for the careful loop to add to them.
 SUM_LIMIT = tl.constexpr(1e37)
+# If so many keys' scores span this much in an average row, later ones would very likely overflow a fixed shift.
+PROBED_ROWS, PROBED_KEYS, STEEP = tl.constexpr(16), tl.constexpr(32), tl.constexpr(72.0)
 # NVIDIA spreads this many adjacent scores over a row's threads, so a sum for each needs no exchange between them.
 SUM_LANES = tl.constexpr(8)
 
@@ -170,7 +174,7 @@ def _masked(s, rows, columns, queries, keys, mask, strides, CAUSAL: tl.constexpr
 
 @triton.jit(do_not_specialize=["first_program", "queries", "keys", "heads", "group"])
 def attention(
-    Q, K, V, Out, Lse, Mask, Index, Counts, KeyEnd, HeadOrder, QScales, KScales,
+    Q, K, V, Out, Lse, Mask, Index, Counts, KeyEnd, HeadOrder, QScales, KScales, Redo,
     q_strides, k_strides, v_strides, mask_strides, index_strides, count_strides,
     first_program, queries, keys, heads, group, scale,
     D: tl.constexpr, CAUSAL: tl.constexpr, FIXED_SHIFT: tl.constexpr,
@@ -178,6 +182,10 @@ def attention(
 ):  # fmt: skip
     # Neighbouring programs share a head, so that its keys stay in cache.
     program = first_program + tl.program_id(0)
+    DEFER: tl.constexpr = FIXED_SHIFT and Redo is not None
+    if Redo is not None and not FIXED_SHIFT:  # noqa: SIM102  # This is decided at compile time, and the next at run time.
+        if tl.load(Redo + program) == 0:
+            return
     tiles = tl.cdiv(queries, BLOCK_M)
     m = program % tiles * BLOCK_M
     b = (program // tiles // heads).to(tl.int64)
@@ -224,10 +232,22 @@ def attention(
         tl.full([ROWS, 1], -INF, tl.float32),
     )
     states, trusted = (blank,) * PARTS, whole == 0
-    if whole > 0:
+    hopeful = whole
+    if DEFER:
+        some = m + tl.arange(0, PROBED_ROWS)
+        probe = _load(K, k_strides[1], tl.arange(0, PROBED_KEYS), keys, D, BLOCK_D)
+        probe = tl.dot(_load(Q, q_strides[1], some, queries, D, BLOCK_D), probe.T).to(tl.float32)
+        spans = tl.max(probe, 1) - tl.min(probe, 1)
+        if QScales is not None:
+            spans *= tl.load(QScales + (b * heads + h) * queries + some, some < queries, 0.0) * tl.load(KScales)
+        hopeful = tl.where(tl.sum(spans) * scale > STEEP * PROBED_ROWS, 0, whole)
+    if hopeful > 0:
         k_rows = _rows(K, k_strides[1], keys, D, BLOCK_N, BLOCK_D)
         v_rows = _rows(V, v_strides[1], keys, D, BLOCK_N, BLOCK_D)
         states, trusted = _fast_loop(q, k_rows, v_rows, Index, whole, row_scales, KScales, FIXED_SHIFT)
+    if DEFER:
+        tl.store(Redo + program, (~trusted).to(tl.int8))
+        total = tl.where(trusted, total, 0)
 
     for step in tl.range(tl.where(trusted, whole, 0), total, num_stages=1):
         n = _first_key(Index, step, BLOCK_N)

@@ -1,1 +1,0 @@
-"""Attention within an error budget. `control` runs the steps; docs/tolerance.md explains them."""
