@@ -13,7 +13,7 @@ from tools.cpu.testbuild import COMPILER, build
 
 FLAGS = ("-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
 LIBRARY_VARIABLE = "SANITIZED_CPU_KERNEL"
-TESTS = ("tests/backends/test_kernels.py", "tests/backends/test_cpu.py", "-k", "cpu-a or test_cpu.py")
+TESTS = (*(f"tests/backends/test_{name}.py" for name in ("kernels", "cpu", "cpu_sparse")), "-k", "cpu-a or test_cpu")
 
 
 def pytest_load_initial_conftests() -> None:
