@@ -75,12 +75,15 @@ for part in ${@:-doctor demo generate kernels}; do
         demo) python_exe -m lightx2v_xpu demo --frames 9 --backend cpu ;;
         generate)
             for preset in exact fast fastest; do
-                python_exe -m lightx2v_xpu generate "a red heart moves right" --frames 9 --preset $preset \
+                python_exe -m lightx2v_xpu generate "a red heart moves right" --frames 9 --steps 10 --preset $preset \
                     --model 'Z:\python\Lib\site-packages\lightx2v_xpu\assets\shapes' --output $preset.mp4
                 test -s "$root/project/$preset.mp4"
             done
             ;;
-        kernels) python_exe -m pytest -q -p no:cacheprovider tests/backends/test_kernels.py -k cpu-a ;;
+        kernels)
+            python_exe -m pytest -q -p no:cacheprovider tests/backends/test_{kernels,cpu_sparse}.py \
+                tests/choice/test_isolation.py -k "cpu-a or test_cpu_sparse or test_isolation"
+            ;;
         *) echo "no part called $part: choose from doctor, demo, generate and kernels" >&2 && exit 2 ;;
     esac
 done
