@@ -36,7 +36,7 @@ def built() -> Path:
     digest = hashlib.sha256(SOURCE.read_bytes() + bytes(sycl) + metadata.version(SYCL).encode()).hexdigest()
     if not (library := BUILD / f"as_torch-{digest[:16]}.so").exists():
         # The wheel's libsycl.so is a second copy of the library: only its soname is taken from it.
-        link = [sycl, f"-Wl,--disable-new-dtags,-rpath,{sycl.parent}", "-shared", "-fPIC"]
+        link = [str(sycl), f"-Wl,--disable-new-dtags,-rpath,{sycl.parent}", "-shared", "-fPIC"]
         includes = [f"-I{headers}", f"-I{sycl.parents[1] / 'include'}"]
         BUILD.mkdir(exist_ok=True)
         subprocess.run(["g++", "-std=c++17", "-w", *includes, SOURCE, *link, "-o", library], check=True)

@@ -45,7 +45,7 @@ def create(name: str, *arguments: Any) -> c_void_p:
 
 def structure(stype: int, *fields: Any, extension: ctypes.Structure | None = None) -> ctypes.Structure:
     """All begin with their type and a pointer to an extension. Plain numbers are 32 bits wide. The last is `last`."""
-    values = [c_uint32(stype), c_void_p(extension and ctypes.addressof(extension))]
+    values = [c_uint32(stype), c_void_p(ctypes.addressof(extension) if extension else None)]
     values += [c_uint32(field) if isinstance(field, int) else field for field in fields]
     names = [*map(str, range(len(values) - 1)), "last"]
     layout = list(zip(names, map(type, values), strict=True))
