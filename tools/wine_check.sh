@@ -80,9 +80,9 @@ for part in ${@:-doctor demo generate kernels}; do
                 test -s "$root/project/$preset.mp4"
             done
             ;;
-        kernels)
+        kernels) # but for those on real tensors, which download a model
             python_exe -m pytest -q -p no:cacheprovider tests/backends/test_{kernels,cpu_sparse}.py \
-                tests/choice/test_isolation.py -k "cpu-a or test_cpu_sparse or test_isolation"
+                tests/choice/test_isolation.py -k "(cpu-a or test_cpu_sparse or test_isolation) and not real_tensors"
             ;;
         *) echo "no part called $part: choose from doctor, demo, generate and kernels" >&2 && exit 2 ;;
     esac

@@ -68,7 +68,7 @@ class CpuBackend(Backend):
             return f"the CPU kernel is for x86-64 processors, and this one is {platform.machine()}"
         if not LIBRARY.exists():
             return (
-                "the CPU kernel was not built, and only runs without a GPU need it: install a wheel that has it, or "
+                "the CPU kernel was not built (a GPU does not need it): install a wheel that has it, or "
                 "install a C++ compiler with OpenMP (GCC 11, Clang 12 or Visual Studio 2022, or later) and reinstall "
                 "lightx2v-xpu from source; `pip install -v` shows the compiler's output"
             )

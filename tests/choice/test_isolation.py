@@ -22,7 +22,7 @@ def check(kernel, device=CPU):
 
 def test_a_correct_kernel_passes_whatever_the_folder_holds_and_with_no_path_to_the_package(tmp_path, monkeypatch):
     (tmp_path / "torch.py").write_text("raise SystemExit(3)")
-    root = Path(__file__).parents[2]
+    root = Path(isolation.__file__).resolve().parents[2]
     monkeypatch.setattr(sys, "path", [path for path in sys.path if Path(path).resolve() != root])
     monkeypatch.chdir(tmp_path)
     assert check(Right()) == Verdict()
