@@ -28,6 +28,8 @@ from tests.dinov2 import attention_inputs
 TOLERANCES = (0.02, 0.05, 0.10)
 GRIDS = {"cpu": ((7, 24, 40), (13, 20, 22)), "gpu": ((13, 30, 45), (17, 34, 40), (31, 24, 42), (7, 45, 80))}
 BUNDLED_GRID = (17, 16, 24)
+ROUNDING = 0.005
+"""A call with less error than this counts as exact: two exact kernels differ by nearly as much."""
 FIRST_SEED = 20_000
 
 Case = tuple[str, Sequence[Tensor], Grid | None]
@@ -93,7 +95,7 @@ def main() -> int:
             for tolerance in TOLERANCES:
                 out, outcome = served(q, k, v, None, Budget(tolerance, grid), args.backend)
                 error = ((out - exact).norm() / exact.norm()).item()
-                found[name].append((error / tolerance, outcome.error / error if outcome.error else np.nan))
+                found[name].append((error / tolerance, outcome.error / error if error > ROUNDING else np.nan))
 
     print(f"{'':49} | true error / budget | reported / true error")
     print(f"{'':32} calls  ran exact | median  worst  over | least  most  off by 30%")

@@ -304,7 +304,7 @@ class Passes:
         mass, score = (log_mass - lse).exp_(), scores.blocks.index_select(1, rows // QUERY_BLOCK)
         optional = score.isfinite()
         among = optional.float() / optional.sum(2, keepdim=True).clamp(min=1)
-        miss = (log_mass - lse - score).where(optional, 0)
+        miss = ((log_mass - lse).clamp_(min=LOWEST_SCORE) - score).where(optional, 0)
         bias = (miss * among).sum(2, keepdim=True)
         spread = RARE_SPREAD * ((miss - bias).square_() * among).sum(2, keepdim=True).clamp_(min=1e-4).sqrt_()
         reach = (-(score + bias) / spread).where(optional, 0).clamp_(min=0)
@@ -322,7 +322,9 @@ class Passes:
             sums.rows[1].zero_()
         else:
             steps = packed.q_scales[:, rows, None] * packed.k_scales[:, None] * scale
-            sums.rows[1] = ((steps * mass).square_() * pulls.blocks).sum(2) * (INT8_VARIANCE * sample.out.shape[3])
+            noise = steps.square_() * (INT8_VARIANCE * sample.out.shape[3]) * mass
+            # Noise near 1 changes which key of a block wins, which the blocks' pulls do not show.
+            sums.rows[1] = (noise * mass * pulls.blocks).sum(2) + noise.sum(2).clamp_(max=1).square_() * pull / 4
 
     def sum_pulls(
         self, pulls: Pulls, outputs: Tensor, v_means: Tensor, terms: Tensor, score: Tensor, thresholds: Tensor

@@ -11,6 +11,7 @@ from lightx2v_xpu import backends
 from lightx2v_xpu.attention import dispatch
 from lightx2v_xpu.attention.layer_state import Budget, Outcome
 from lightx2v_xpu.attention.sparse import check, stages
+from lightx2v_xpu.attention.sparse.costs import timed
 from lightx2v_xpu.attention.sparse.layout import lay_out
 from lightx2v_xpu.attention.sparse.stages import Attended, Job, Prepared
 from lightx2v_xpu.backends.contract import Call
@@ -22,12 +23,12 @@ from lightx2v_xpu.errors import is_out_of_memory
 MIN_TOLERANCE, MIN_INT8_TOLERANCE = 0.006, 0.01
 # With fewer tokens, most blocks touch one another.
 MIN_TOKENS = 2048
-# A tolerance is tried if it would pay with this share of the blocks.
-TYPICAL_DENSITY = 0.45
+# A tolerance is tried if it would pay with the share of blocks that video tokens typically need at it.
+TYPICAL_TOLERANCES, TYPICAL_DENSITIES = (0.02, 0.05, 0.1), (0.7, 0.4, 0.2)
 # A plan aims at this share of the squared tolerance, less this many spoiled rows. A retry aims lower.
 AIM, RETRY_AIM, SPARE_ROWS = 0.64, 0.55, 5
-# A check computes this share of the rows, and enough to expect so many spoiled ones if they used up the budget.
-SHARE, SURE_ROWS = 1 / 32, 6
+# A check computes enough rows to expect so many spoiled ones, if they used up the budget.
+SURE_ROWS = 6
 # Its rounds, and how many times larger each is than the last.
 ROUNDS, GROWTH = 2, 3
 # Its margin is the sum of so many standard errors, this share of the error that it has mended, since more of that
@@ -108,9 +109,9 @@ def _approximate(call: Call, budget: Budget, name: str | None) -> tuple[Tensor, 
     backend = backends.get(kernel)
     int8 = backend.takes_int8(call.q.device) and tolerance >= MIN_INT8_TOLERANCE
     job = Job(call, lay_out(call, budget), backend, check.passes_for(call, int8))
-    extra_rows = first_share(call, tolerance) - SHARE
-    costs = check.costs(job, int8, name).plus(extra_rows)
-    if costs.prepare + costs.after_preparing(TYPICAL_DENSITY) > 1:
+    extra_rows = first_share(call, tolerance) - stages.CHECKED_SHARE
+    costs = timed(job, int8, name).plus(extra_rows)
+    if costs.prepare + costs.after_preparing(float(np.interp(tolerance, TYPICAL_TOLERANCES, TYPICAL_DENSITIES))) > 1:
         return TOO_SMALL
 
     prepared = stages.prepare(job, int8)
@@ -118,7 +119,7 @@ def _approximate(call: Call, budget: Budget, name: str | None) -> tuple[Tensor, 
     attended, figures = _attend(job, prepared, limits)
     if int8 and figures.rounding > limits.rounding * limits.error:
         job, int8 = job._replace(passes=check.passes_for(call, False)), False
-        costs = check.costs(job, int8, name).plus(extra_rows)
+        costs = timed(job, int8, name).plus(extra_rows)
         prepared.curves.table[:, -1, 2] = 0
         hoped = stages.choose(job, prepared.curves, limits)
         if costs.prepare + costs.after_preparing(Figures.of(hoped.figures.cpu()).density) < 1:
@@ -181,4 +182,4 @@ def _verify(job: Job, unpacked: Unpacked, figures: Figures, tolerance: float) ->
 
 def first_share(call: Call, tolerance: float) -> float:
     """Of the rows, in a check's first round. Where a few spoiled rows would use up the budget, it takes more."""
-    return min(max(SHARE, SURE_ROWS / (tolerance**2 * call.q.shape[1] * call.q.shape[2])), 1 / 2)
+    return min(max(stages.CHECKED_SHARE, SURE_ROWS / (tolerance**2 * call.q.shape[1] * call.q.shape[2])), 1 / 2)

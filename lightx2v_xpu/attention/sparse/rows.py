@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lightx2v_xpu.attention.masks import BlockMap, block_list
 from lightx2v_xpu.backends.contract import (
     KEY_BLOCK,
     QUERY_BLOCK,
@@ -17,7 +18,7 @@ from lightx2v_xpu.backends.contract import (
     count_blocks,
     unexpanded,
 )
-from lightx2v_xpu.backends.sparse import Packed, Sample
+from lightx2v_xpu.backends.sparse import KEPT, OPTIONAL, Packed, Sample
 from lightx2v_xpu.choice.machine import workers
 
 # A GPU's core works on this many query blocks at once.
@@ -43,15 +44,21 @@ def by_block(backend: Backend, call: Call, packed: Packed, rows: Tensor) -> Samp
     return Sample(rows, out, lse)
 
 
-def exact(backend: Backend, call: Call, rows: Tensor) -> Result:
+def exact(backend: Backend, call: Call, rows: Tensor, kinds: Tensor) -> Result:
     """The caller's `rows` [H, R], over as many ranges of keys as it takes to keep the device busy."""
     (heads, count), (_, keys, _, dim) = rows.shape, call.k.shape
     q = call.q[0].gather(0, rows.T[..., None].expand(-1, -1, dim))
     mask = _mask_rows(call, rows)
-    blocks = _key_ranges(keys, heads, count_blocks(count, QUERY_BLOCK), mask is None, rows.device)
+    query_blocks = count_blocks(count, QUERY_BLOCK)
+    blocks = _key_ranges(keys, _count_ranges(heads * query_blocks, rows.device), heads, query_blocks, rows.device)
     q, k, v = (x.expand(len(blocks.index), -1, -1, -1) for x in (q, call.k, call.v))
-    mask = None if mask is None else mask.expand(len(q), heads, count, keys)
-    return backend.run(Call(q, k, v, call.scale, mask, False, blocks))
+    part = Call(q, k, v, call.scale, None if mask is None else mask.expand(len(q), heads, count, keys), False, blocks)
+    if mask is not None:  # A kernel is much faster on the blocks that the mask leaves whole for every row.
+        whole = ((kinds == OPTIONAL) | (kinds == KEPT)).all(1)[None, :, None]
+        ranges = torch.arange(whole.shape[3], device=q.device) // blocks.index.shape[3]
+        own = ranges == torch.arange(len(q), device=q.device)[:, None, None, None]
+        part = part._replace(blocks=block_list(BlockMap(own, whole), part))
+    return backend.run(part)
 
 
 def mask_for(v: Tensor, mask: Tensor | None) -> Tensor | None:
@@ -83,11 +90,14 @@ def _single_blocks(keys: int, heads: int, device: torch.device) -> BlockList:
 
 
 @lru_cache(maxsize=8)
-def _key_ranges(keys: int, heads: int, query_blocks: int, unmasked: bool, device: torch.device) -> BlockList:
+def _count_ranges(query_blocks: int, device: torch.device) -> int:
+    return 1 if device.type == "cpu" else max(BLOCKS_PER_CORE * workers(device) // query_blocks, 1)
+
+
+@lru_cache(maxsize=8)
+def _key_ranges(keys: int, ranges: int, heads: int, query_blocks: int, device: torch.device) -> BlockList:
     blocks = count_blocks(keys, KEY_BLOCK)
-    ranges = (
-        1 if device.type == "cpu" else min(max(BLOCKS_PER_CORE * workers(device) // (heads * query_blocks), 1), blocks)
-    )
+    ranges = min(ranges, blocks)
     index = torch.arange(ranges * count_blocks(blocks, ranges), dtype=torch.int32, device=device).view(ranges, 1, 1, -1)
-    counts = torch.stack((((index < keys // KEY_BLOCK) & unmasked).sum(3), (index < blocks).sum(3)), dim=3).int()
+    counts = torch.stack(((index < keys // KEY_BLOCK).sum(3), (index < blocks).sum(3)), dim=3).int()
     return BlockList(*(x.expand(-1, heads, query_blocks, -1) for x in (index, counts)))

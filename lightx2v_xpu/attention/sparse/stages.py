@@ -28,6 +28,8 @@ from lightx2v_xpu.backends.sparse import (
 )
 
 MOMENT_TOKENS = 256
+# The share of the rows that a check computes, as a rule.
+CHECKED_SHARE = 1 / 32
 ROWS_STEP = 256
 
 
@@ -169,7 +171,9 @@ def verify(job: Job, unpacked: Unpacked, share: float, turn: int) -> list[np.nda
     draw = Draw(job.empty(heads, drawn, dtype=torch.int64), job.empty(heads, drawn), job.empty(heads, strata))
     passes.draw_rows(draw, unpacked.risks, layout.video, turn)
     compared = Compared(unpacked.out, job.empty(heads, drawn))
-    passes.compare(compared, rows.exact(backend, call, draw.rows), draw.rows)
+    passes.compare(compared, rows.exact(backend, call, draw.rows, layout.kinds), draw.rows)
+    if text:  # Their errors, which are large and now gone, say nothing of the video's.
+        compared.errors.masked_fill_((draw.rows < layout.video.start) | (draw.rows >= layout.video.stop), 0)
     found = torch.cat((compared.errors, draw.chances, draw.sizes), dim=1).cpu().numpy()
     return [found[:, :drawn], found[:, drawn:-strata], found[:, -strata:]]
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lightx2v_xpu import sdp
-from lightx2v_xpu.attention.sparse import check
+from lightx2v_xpu.attention.sparse import check, costs
 from lightx2v_xpu.attention.sparse.check import SPARSE, Variant
 from lightx2v_xpu.backends.sparse import Passes
 from lightx2v_xpu.backends.triton.sparse import TritonPasses
@@ -52,7 +52,7 @@ def test_the_reference_takes_over_from_passes_that_are_wrong(caplog):
 @pytest.mark.usefixtures("fresh")
 def test_costs_are_timed_once_for_each_size_and_kept_on_disk():
     q, k, v = video_qkv((4, 32, 32), 1, 16)
-    with mock.patch.object(check, "_measure", wraps=check._measure) as measure:
+    with mock.patch.object(costs, "_measure", wraps=costs._measure) as measure:
         for tokens in (2048, 2050, 4096):
             sdp(q[:, :tokens], k[:, :tokens], v[:, :tokens], tolerance=0.1, backend="cpu")
         timings = list(chooser._timings.values())

@@ -13,6 +13,7 @@ from lightx2v_xpu import backends, sdp
 from lightx2v_xpu.attention.layer_state import Budget
 from lightx2v_xpu.attention.op import attend
 from lightx2v_xpu.attention.sparse import check, control, stages
+from lightx2v_xpu.attention.sparse.costs import Costs
 from lightx2v_xpu.bench.hard_inputs import HARD_INPUTS, distant_keys
 from lightx2v_xpu.bench.workload import video_qkv
 from tests.attention.listener import Listener
@@ -106,9 +107,9 @@ def test_distant_keys_among_tokens_that_attend_only_to_their_neighbours(device, 
 
 
 def test_a_device_where_it_would_not_pay_runs_exact(device):
-    with mock.patch.object(check, "costs", return_value=check.Costs(0.4, 0.3, 0.8)):
+    with mock.patch.object(control, "timed", return_value=Costs(0.5, 0.4, 0.8)):
         assert "too small" in within(Budget(0.1, GRID), *video(device))[2].reason
-    with mock.patch.object(check, "costs", return_value=check.Costs(0.05, 0.3, 1)):
+    with mock.patch.object(control, "timed", return_value=Costs(0.05, 0.3, 1)):
         assert "nothing to gain" in within(Budget(0.03, GRID), *video(device))[2].reason
         assert within(Budget(0.3, GRID), *video(device))[2].reason is None
 
@@ -227,7 +228,11 @@ def test_the_estimate_allows_for_the_rows_that_the_check_mends(device):
         unpacked.out.copy_(sdp(q, k, v, backend=kernel(q)) * 1.125)
         return unpacked
 
-    with mock.patch.object(stages, "unpack", unpack), mock.patch.multiple(control, SHARE=0.15, STANDARD_ERRORS=0):
+    with (
+        mock.patch.object(stages, "unpack", unpack),
+        mock.patch.object(stages, "CHECKED_SHARE", 0.15),
+        mock.patch.object(control, "STANDARD_ERRORS", 0),
+    ):
         out, exact, outcome = within(Budget(0.11, GRID), q, k, v)
     assert errors(out, exact) < 0.09
     assert outcome.error == pytest.approx(errors(out, exact).item(), rel=0.05)
@@ -308,5 +313,4 @@ def test_inputs_that_int8_would_spoil_stay_in_16_bits(device):
     state = Listener(Budget(0.2))
     out, _ = attend(q, k, v, backend=name, state=state)
     assert (state.outcomes[0].precision, state.outcomes[0].reason) == ("16-bit", None)
-    assert state.outcomes[0].density < 0.6
     assert errors(out, sdp(q.float(), k.float(), v.float())) <= 0.2

@@ -204,7 +204,8 @@ def sum_levels(
     scores, top = tl.load(Blocks + every, every < count, INF), tl.maximum(tl.max(log_masses), LOWEST)
     lse = top + tl.log(tl.maximum(tl.sum(tl.exp(log_masses - top)), 1.0))
     among = tl.abs(scores) < INF
-    each, miss = 1 / tl.maximum(tl.sum(among.to(tl.float32)), 1.0), tl.where(among, log_masses - lse - scores, 0.0)
+    each = 1 / tl.maximum(tl.sum(among.to(tl.float32)), 1.0)
+    miss = tl.where(among, tl.maximum(log_masses - lse, LOWEST_SCORE) - scores, 0.0)
     bias = tl.sum(miss) * each
     spread = RARE_SPREAD * tl.sqrt(tl.maximum(tl.sum(tl.where(among, (miss - bias) * (miss - bias), 0.0)) * each, 1e-4))
 
@@ -221,7 +222,7 @@ def sum_levels(
     threshold = _thresholds(Totals + h * 4)[:, None]
     a, b = (tl.zeros([LEVELS, BLOCK_D], tl.float32),) * 2
     number, true, guessed, rates = (tl.zeros([LEVELS, BLOCKS], tl.float32),) * 4
-    pulls, rounding = (tl.zeros([BLOCKS], tl.float32),) * 2
+    pulls, rounding, noises = (tl.zeros([BLOCKS], tl.float32),) * 3
     for first in range(0, count, BLOCKS):
         n = first + tl.arange(0, BLOCKS)
         entry, inside = (n.to(tl.int64) * sampled + r) * heads + h, (n < count)[:, None] & (d < D)
@@ -236,8 +237,8 @@ def sum_levels(
         pull = tl.sum(values * values, 1)
         pulls += tl.where(tl.abs(score) < INF, pull, 0.0)
         if KScales is not None:
-            noise = mass * tl.load(KScales + h * count + n, n < count, 0)
-            rounding += noise * noise * pull
+            steps = tl.load(KScales + h * count + n, n < count, 0)
+            rounding, noises = rounding + steps * steps * mass * mass * pull, noises + steps * steps * mass
 
     guess, typical = tl.maximum(tl.sum(guessed, 1), TINY), tl.sum(pulls) * each
     b = b / guess[:, None] - out
@@ -248,7 +249,9 @@ def sum_levels(
     for i in tl.static_range(len(by_level)):
         tl.store(Skipped + ((i * heads + h) * sampled + r) * LEVELS + tl.arange(0, LEVELS), by_level[i])
     step = 0.0 if QScales is None else tl.load(QScales + h * queries + row) * scale
-    by_row = (tl.sum(out * out), tl.sum(rounding) * step * step * (INT8_VARIANCE * D), typical)
+    unit = step * step * (INT8_VARIANCE * D)
+    noise = tl.minimum(tl.sum(noises) * unit, 1.0)
+    by_row = (tl.sum(out * out), tl.sum(rounding) * unit + noise * noise * typical / 4, typical)
     for i in tl.static_range(len(by_row)):
         tl.store(RowSums + (i * heads + h) * sampled + r, by_row[i])
 
