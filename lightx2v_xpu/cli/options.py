@@ -38,7 +38,7 @@ def add_acceleration_options(parser: argparse._ActionsContainer) -> None:
         "--step-cache",
         type=tolerance,
         metavar="T",
-        help="skip steps whose output can be predicted within this error, such as 0.03 (default: the preset's)",
+        help="skip steps whose output can be predicted within this error, such as 0.04 (default: the preset's)",
     )
     parser.add_argument(
         "--int8", action="store_true", default=None, help="keep the blocks' weights in 8 bits, and use int8 products"

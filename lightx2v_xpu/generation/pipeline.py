@@ -44,7 +44,7 @@ def load_pipeline(
         transformer: A safetensors or GGUF file to use for the model's transformer; for Wan 2.2, two.
         text_encoder, vae, image_encoder: Likewise, a file in place of the model's own.
         int8: Keep the transformer's linear layers in 8 bits, and use int8 products where they pay.
-        step_cache: Skip the steps whose output can be predicted within this relative error, such as 0.03.
+        step_cache: Skip the steps whose output can be predicted within this relative error, such as 0.04.
         shift: The scheduler's flow shift.
     """
     check_options(dtype, plan, max_memory)
