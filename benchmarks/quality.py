@@ -37,11 +37,11 @@ from PIL import Image
 
 from lightx2v_xpu import assets, disable_xpu_acceleration, enable_xpu_acceleration, enable_xpu_sdp, families, report
 from lightx2v_xpu.attention import layer
-from lightx2v_xpu.attention.sparse import check
 from lightx2v_xpu.choice.machine import hardware, versions
 from lightx2v_xpu.generation import Settings, generate, load_pipeline, psnr
 from lightx2v_xpu.integration import int8, step_cache
 from lightx2v_xpu.presets import PRESETS, Options
+from tests.attention.free_planning import free_planning
 
 BLUE, FAINT = "#0068b5", "#888888"
 STEPS = 50
@@ -95,7 +95,7 @@ def cached(method: str, config: Any) -> Run:
 
 def preset(name: str) -> Run:
     def switch(pipe: Any, undo: ExitStack, backend: str | None) -> None:
-        undo.enter_context(mock.patch.object(check, "costs", lambda _job, int8, _name: check.Costs(0, 0, 1 - int8 / 5)))
+        undo.enter_context(free_planning())
         enable_xpu_acceleration(pipe, name, backend=backend, compile=False)
         int8.enable(pipe, PRESETS[name], kernel="reference")
 
