@@ -6,7 +6,6 @@
 """
 
 import argparse
-from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -14,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightx2v_xpu.attention.layer_state import Budget, Grid
+from lightx2v_xpu.attention.layer_state import Budget, Grid, Outcome
 from lightx2v_xpu.bench import baseline
 from lightx2v_xpu.bench.calls import served
 from lightx2v_xpu.bench.figures import relative_error, with_peak
@@ -24,6 +23,8 @@ from lightx2v_xpu.choice.timing import Rival, race, seconds
 from lightx2v_xpu.placement.devices import pick_device
 
 FIRST_SEED = 10_000
+
+type Inputs = tuple[Tensor, Tensor, Tensor, Tensor | None]
 
 
 class Shape(NamedTuple):
@@ -49,7 +50,7 @@ SHAPES = {
 }
 
 
-def inputs(shape: Shape, seed: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+def inputs(shape: Shape, seed: int, device: torch.device) -> Inputs:
     rng = torch.Generator(device).manual_seed(seed)
 
     def noise(tokens: int) -> Tensor:
@@ -66,27 +67,32 @@ def inputs(shape: Shape, seed: int, device: torch.device) -> tuple[Tensor, Tenso
 
 def measure(name: str, args: argparse.Namespace, device: torch.device) -> None:
     shape, figures, fastest = SHAPES[name], [], None
+    results: dict[float, tuple[Tensor, Outcome]] = {}
+
+    def ours(given: Inputs, tolerance: float) -> None:
+        results.pop(tolerance, None)
+        results[tolerance] = served(*given, Budget(tolerance, shape.grid, shape.text_before), args.backend)
+
     for seed in range(FIRST_SEED, FIRST_SEED + args.seeds):
         given = inputs(shape, seed, device)
-        calls: dict[str, Callable[[], tuple[Tensor, object]]] = {
-            str(tolerance): partial(served, *given, Budget(tolerance, shape.grid, shape.text_before), args.backend)
-            for tolerance in (0, *args.tolerances)
-        }
-        exact, found = calls["0"]()[0], []
-        for tolerance in args.tolerances:
-            out, outcome = served(*given, Budget(tolerance, shape.grid, shape.text_before), args.backend)
-            found.append((outcome.density, relative_error(out, exact)))
+        rivals = {str(tolerance): Rival(partial(ours, given, tolerance)) for tolerance in (0, *args.tolerances)}
         if fastest is None:
+            for rival in rivals.values():
+                rival.call()
             theirs = baseline.contenders(*given)
             fastest = min(theirs, key=lambda key: seconds(theirs[key], device))
-        rivals = {"stock": baseline.variants(*given)[fastest], **{key: Rival(call) for key, call in calls.items()}}
-        stock, ours, *rest = (np.median(times) for times in race(rivals, device, 0, args.rounds).values())
+        samples = race({"stock": baseline.variants(*given)[fastest], **rivals}, device, 0, args.rounds)
+        stock, *times = map(np.median, samples.values())
+        found = (results[tolerance] for tolerance in (0, *args.tolerances))
         figures.append(
-            [(1, 0, ours, stock / ours, 1), *((*f, t, stock / t, ours / t) for f, t in zip(found, rest, strict=True))]
+            [
+                (outcome.density, relative_error(out, results[0][0]), taken, stock / taken, times[0] / taken)
+                for (out, outcome), taken in zip(found, times, strict=True)
+            ]
         )
     print(f"{name}, {args.seeds} seeds, against {fastest}")
     print("  tolerance  kept  error       ms  over stock (worst)  over our exact  peak MB")
-    for key, rows in zip(calls, np.swapaxes(figures, 0, 1), strict=True):
+    for key, rows in zip(rivals, np.swapaxes(figures, 0, 1), strict=True):
         kept, error, taken, over_stock, over_exact = np.median(rows, axis=0)
         peak = with_peak(rivals[key], device)[1]
         print(

@@ -1,7 +1,8 @@
 """The passes around a sparse attention call, stated in plain PyTorch. A back end overrides those that it can fuse.
 
 Each fills the tensors of its first argument. They work on one sample, with its heads first: H heads, R sampled rows,
-M query blocks and N key blocks. Logarithms are natural. attention/sparse/README.md says how they fit together.
+M query blocks and N key blocks. Logarithms are natural.
+lightx2v_xpu/attention/sparse/README.md says how the passes fit together.
 """
 
 import math

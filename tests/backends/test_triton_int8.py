@@ -21,7 +21,7 @@ interpreted = pytest.mark.skipif(bool(TARGET.backend.missing(CPU)), reason="it n
 def test_the_tilings_of_gpus_with_a_long_call_split_into_launches(family):
     with (
         mock.patch.object(int8, "gpu", return_value=Gpu(family, 2e7, {})),
-        mock.patch.object(int8, "_run", wraps=int8._run) as launches,
+        mock.patch.object(int8, "launch", wraps=int8.launch) as launches,
     ):
         TARGET.check_multiply(TARGET.operand(530, 192), TARGET.operand(272, 192), TARGET.randn(272), gelu=True)
         assert launches.call_count == 3
