@@ -8,7 +8,8 @@ from torch import Tensor
 
 from lightx2v_xpu.backends import cpu
 from lightx2v_xpu.backends.contract import readable
-from lightx2v_xpu.backends.sparse import Mixed, Passes, Pulls, Side, rotation
+from lightx2v_xpu.backends.sparse import Passes, rotation
+from lightx2v_xpu.backends.sparse_contract import Mixed, Pulls, Side
 
 # `PassKind` in csrc/cpu/pass.h, whose structures say what each is given.
 PACK_TOKENS, SUM_PULLS, MIX_ROWS = range(3)

@@ -15,7 +15,7 @@ from lightx2v_xpu.attention.sparse.layout import lay_out
 from lightx2v_xpu.backends import cpu
 from lightx2v_xpu.backends.contract import DTYPES, Call
 from lightx2v_xpu.backends.cpu_sparse import CpuPasses
-from lightx2v_xpu.backends.sparse import LEVELS
+from lightx2v_xpu.backends.sparse_contract import LEVELS
 from tests.backends.test_cpu import CPU, linux_only, threads
 
 FUSED = ("pack", "sum_levels", "unpack")

@@ -11,7 +11,8 @@ from lightx2v_xpu.attention.layer_state import Budget
 from lightx2v_xpu.attention.sparse import check, stages
 from lightx2v_xpu.attention.sparse.layout import lay_out
 from lightx2v_xpu.backends.contract import Call
-from lightx2v_xpu.backends.sparse import COLUMNS, LEVELS, Curves, Draw, Limits, Passes, Plan
+from lightx2v_xpu.backends.sparse import Passes
+from lightx2v_xpu.backends.sparse_contract import COLUMNS, LEVELS, Curves, Draw, Limits, Plan
 from lightx2v_xpu.backends.triton.sparse import TritonPasses
 from tests.backends.targets import CPU, GPU
 

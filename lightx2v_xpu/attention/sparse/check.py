@@ -16,7 +16,8 @@ from lightx2v_xpu.attention.sparse import stages
 from lightx2v_xpu.attention.sparse.layout import lay_out
 from lightx2v_xpu.attention.sparse.stages import Job
 from lightx2v_xpu.backends.contract import DTYPES, Call
-from lightx2v_xpu.backends.sparse import Limits, Passes
+from lightx2v_xpu.backends.sparse import Passes
+from lightx2v_xpu.backends.sparse_contract import Limits
 from lightx2v_xpu.choice import TORCH, Operation, Standings
 from lightx2v_xpu.choice.chooser import Trial
 from lightx2v_xpu.choice.contest import times

@@ -15,7 +15,7 @@ from lightx2v_xpu.attention.sparse.costs import timed
 from lightx2v_xpu.attention.sparse.layout import lay_out
 from lightx2v_xpu.attention.sparse.stages import Attended, Job, Prepared
 from lightx2v_xpu.backends.contract import Call
-from lightx2v_xpu.backends.sparse import TINY, Limits, Unpacked
+from lightx2v_xpu.backends.sparse_contract import TINY, Limits, Unpacked
 from lightx2v_xpu.choice import TORCH
 from lightx2v_xpu.choice.chooser import is_capturing
 from lightx2v_xpu.errors import is_out_of_memory

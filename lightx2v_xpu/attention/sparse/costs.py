@@ -14,7 +14,7 @@ from lightx2v_xpu.attention.dispatch import kinds, probe
 from lightx2v_xpu.attention.sparse import stages
 from lightx2v_xpu.attention.sparse.check import SPARSE, finish
 from lightx2v_xpu.attention.sparse.stages import Job
-from lightx2v_xpu.backends.sparse import LEVELS
+from lightx2v_xpu.backends.sparse_contract import LEVELS
 from lightx2v_xpu.choice.timing import Rival, race
 
 # The costs are timed for this many seconds, or once. It takes this many times the work of a usual probe for

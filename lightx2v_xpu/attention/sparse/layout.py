@@ -12,7 +12,7 @@ from torch import Tensor
 from lightx2v_xpu.attention.layer_state import Budget, Grid
 from lightx2v_xpu.attention.masks import block_map
 from lightx2v_xpu.backends.contract import KEY_BLOCK, QUERY_BLOCK, Call, count_blocks, unexpanded
-from lightx2v_xpu.backends.sparse import ABSENT, EDGE, KEPT, OPTIONAL
+from lightx2v_xpu.backends.sparse_contract import ABSENT, EDGE, KEPT, OPTIONAL
 
 SAMPLED_ROWS = 64
 SMALLEST_BOX = 16

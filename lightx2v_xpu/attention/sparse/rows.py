@@ -18,7 +18,7 @@ from lightx2v_xpu.backends.contract import (
     count_blocks,
     unexpanded,
 )
-from lightx2v_xpu.backends.sparse import KEPT, OPTIONAL, Packed, Sample
+from lightx2v_xpu.backends.sparse_contract import KEPT, OPTIONAL, Packed, Sample
 from lightx2v_xpu.choice.machine import workers
 
 # A GPU's core works on this many query blocks at once.

@@ -9,7 +9,8 @@ from torch import Tensor
 from lightx2v_xpu.attention.sparse import rows
 from lightx2v_xpu.attention.sparse.layout import Layout
 from lightx2v_xpu.backends.contract import KEY_BLOCK, Backend, BlockList, Call, Result, Scales, count_blocks
-from lightx2v_xpu.backends.sparse import (
+from lightx2v_xpu.backends.sparse import Passes
+from lightx2v_xpu.backends.sparse_contract import (
     COLUMNS,
     LEVELS,
     STRATUM,
@@ -19,7 +20,6 @@ from lightx2v_xpu.backends.sparse import (
     Limits,
     Moments,
     Packed,
-    Passes,
     Plan,
     Scores,
     Selection,

@@ -9,22 +9,20 @@ import torch
 from torch import Tensor
 
 from lightx2v_xpu.backends.contract import KEY_BLOCK, Call, Result, count_blocks, power_of_two
-from lightx2v_xpu.backends.sparse import (
+from lightx2v_xpu.backends.sparse import Passes, luck, rotation
+from lightx2v_xpu.backends.sparse_contract import (
     Compared,
     Curves,
     Draw,
     Limits,
     Moments,
     Packed,
-    Passes,
     Plan,
     Sample,
     Scores,
     Selection,
     Sums,
     Unpacked,
-    luck,
-    rotation,
 )
 from lightx2v_xpu.backends.triton.gpu import missing
 from lightx2v_xpu.backends.triton.launch import launch

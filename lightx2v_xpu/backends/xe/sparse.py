@@ -7,18 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightx2v_xpu.backends.contract import KEY_BLOCK, QUERY_BLOCK, Call, Result, count_blocks, readable
-from lightx2v_xpu.backends.sparse import (
-    INT8_MAX,
-    TINY,
-    Curves,
-    Moments,
-    Packed,
-    Passes,
-    Scores,
-    Selection,
-    Unpacked,
-    rotation,
-)
+from lightx2v_xpu.backends.sparse import Passes, rotation
+from lightx2v_xpu.backends.sparse_contract import INT8_MAX, TINY, Curves, Moments, Packed, Scores, Selection, Unpacked
 from lightx2v_xpu.backends.xe.engine import FLOP_PER_ELEMENT
 from lightx2v_xpu.backends.xe.kernel import XeKernel
 from lightx2v_xpu.backends.xe.modules import SIMD8, SIMD16, VECTOR, Family, Pack, ScoreBlocks, Unpack

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from lightx2v_xpu.attention.layer_state import Budget
 from lightx2v_xpu.attention.sparse.layout import compact_order, lay_out
 from lightx2v_xpu.backends.contract import Call
-from lightx2v_xpu.backends.sparse import KEPT
+from lightx2v_xpu.backends.sparse_contract import KEPT
 
 
 def layout_of(grid, before=0, after=0, mask=None):

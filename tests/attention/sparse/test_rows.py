@@ -8,7 +8,8 @@ from lightx2v_xpu.attention.layer_state import Budget
 from lightx2v_xpu.attention.sparse import rows, stages
 from lightx2v_xpu.attention.sparse.layout import lay_out
 from lightx2v_xpu.backends.contract import Call
-from lightx2v_xpu.backends.sparse import Passes, Unpacked
+from lightx2v_xpu.backends.sparse import Passes
+from lightx2v_xpu.backends.sparse_contract import Unpacked
 
 PLACE = torch.arange(700)
 MASKS = {"none": None, "padding": PLACE < 650, "dense": PLACE[:, None] + 300 > PLACE}

@@ -8,7 +8,7 @@ import math
 import triton
 import triton.language as tl
 
-from lightx2v_xpu.backends import sparse
+from lightx2v_xpu.backends import sparse_contract as sparse
 from lightx2v_xpu.backends.triton.kernels.attention import INF, KEY_BLOCK, LN_2, LOG2_E, QUERY_BLOCK
 
 ABSENT, OPTIONAL, EDGE = map(tl.constexpr, (sparse.ABSENT, sparse.OPTIONAL, sparse.EDGE))
