@@ -6,8 +6,9 @@ function player(root) {
   const frames = Number(root.dataset.frames);
   const frameOf = (video) => Math.min(Math.floor(video.currentTime * fps + 1e-3), frames - 1);
 
-  // Our own seeks raise the same events as the user's, and must not be passed back.
+  // Our own seeks and pauses raise the same events as the user's, and must not be passed back.
   const sent = new Map();
+  const stopped = new Set();
   const isFollowing = (video) => Math.abs(video.currentTime - sent.get(video)) < 1e-3;
   function seek(video, time) {
     if (Math.abs(video.currentTime - time) < 1e-4) return;
@@ -18,6 +19,7 @@ function player(root) {
   // In a frame's middle, since at its edge two players may round to different frames.
   function stopAt(frame) {
     for (const video of videos) {
+      if (!video.paused) stopped.add(video);
       video.pause();
       seek(video, (frame + 0.5) / fps);
     }
@@ -30,7 +32,7 @@ function player(root) {
     const others = videos.filter((other) => other !== video);
     const on = (type, handler) => video.addEventListener(type, handler);
     on("play", () => video.paused || others.forEach(play));
-    on("pause", () => video.paused && !isFollowing(video) && stopAt(frameOf(video)));
+    on("pause", () => stopped.delete(video) || (video.paused && stopAt(frameOf(video))));
     on("seeking", () => isFollowing(video) || others.forEach((other) => seek(other, video.currentTime)));
     on("seeked", () => video.seeking || sent.delete(video));
     on("ratechange", () => others.forEach((other) => (other.playbackRate = video.playbackRate)));

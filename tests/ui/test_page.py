@@ -230,6 +230,15 @@ def test_paused_or_stepped_both_sides_show_one_frame(site, tab, players):
     assert settled(tab) == [11, 11]
 
 
+@pytest.mark.parametrize(("side", "other"), [("stock", "ours"), ("ours", "stock")])
+def test_a_pause_of_the_side_that_follows_a_seek_stops_both(tab, players, side, other):
+    tab.evaluate(f"""() => new Promise(done => {{
+        {side}.addEventListener("seeking", () => done({other}.pause()), {{ once: true }});
+        {side}.currentTime = {9.5 / 24};
+    }})""")
+    assert settled(tab) == [10, 10]
+
+
 @pytest.mark.parametrize("side", ["stock", "ours"])
 def test_a_seek_in_either_side_moves_both_while_they_play(tab, players, side):
     tab.evaluate("stock.playbackRate = 0.0625; stock.currentTime = 0")  # Unaided, it would take 16 s to get there.
