@@ -1,6 +1,7 @@
 import ast
 import getpass
 import json
+import os
 from pathlib import Path
 from pkgutil import resolve_name
 from unittest import mock
@@ -16,12 +17,13 @@ from lightx2v_xpu.attention import dispatch
 from lightx2v_xpu.attention.dispatch import check
 from lightx2v_xpu.bench import video
 from lightx2v_xpu.bench.video_cases import CASES
+from lightx2v_xpu.choice import isolation
 from lightx2v_xpu.cli import main
 from lightx2v_xpu.doctor import examine, sharing, videos
 from lightx2v_xpu.placement import devices
 from lightx2v_xpu.presets import PRESETS
 from tests import tiny
-from tests.choice.fakes import CPU, Absent, Raising, Right, doubled, machine, make_call
+from tests.choice.fakes import CPU, Absent, Crashing, Hanging, Raising, Right, doubled, machine, make_call
 
 OPERATIONS = examine.OPERATIONS
 
@@ -93,6 +95,25 @@ def test_saved_choices_are_shown_and_all_of_a_devices_go_with_reset(tmp_path, ca
     assert [path.exists() for path in others] == [False, True]
     with machine(tmp_path, xe=Right(0.5)):
         assert dispatch.choose(make_call()).name == "torch"
+
+
+def test_a_crash_or_hang_leaves_the_call_to_pytorch_and_doctor_says_why(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(isolation, "needed", lambda device: True)
+    monkeypatch.setattr(isolation, "TIME_LIMIT", 2)
+    with machine(tmp_path, xe=Crashing(), triton=Hanging()):
+        name, reason = dispatch.choose(make_call())
+        status, text = doctor(capsys)
+    assert (name, status) == ("torch", 1)
+    for said in (reason, text):
+        assert ("it crashed (Segmentation fault" if os.name == "posix" else "it crashed") in said
+        assert "it hung" in said
+
+
+def test_a_driver_error_that_has_no_explanation_is_quoted(capsys, monkeypatch):
+    monkeypatch.setattr(examine, "_hardware", mock.Mock(side_effect=RuntimeError("device lost")))
+    status, text = doctor(capsys)
+    assert status == 1
+    assert "RuntimeError: device lost" in text
 
 
 def test_an_unusable_gpu_a_lost_device_and_a_broken_library_are_findings(capsys, monkeypatch):

@@ -169,6 +169,7 @@ def test_a_damaged_build_is_made_again(tmp_path, monkeypatch, damage):
     monkeypatch.setenv(FOLDER_VARIABLE, str(tmp_path))
     build = mock.Mock(return_value=b"library")
     assert [builds.built("a.bin", ["2026"], build) for _ in range(2)] == [b"library"] * 2
+    assert build.call_count == 1
     (path,) = tmp_path.glob("xe/*")
     path.write_bytes(damage(path.read_bytes()))
     assert (builds.built("a.bin", ["2026"], build), build.call_count) == (b"library", 2)

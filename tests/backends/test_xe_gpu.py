@@ -72,6 +72,7 @@ def round_rows():
 def test_each_gpu_gets_its_family_with_no_compiler(machine, architecture, release, family):
     machine.driver.zeDeviceGetProperties = answer(architecture << 22 | release << 14 | 4)
     assert (XeBackend().missing(XPU), XeLinear().describe(XPU)) == (None, family.name)
+    assert XeBackend().describe(XPU) == family.name
 
 
 def test_a_gpu_without_xmx_engines_is_named(machine):

@@ -52,6 +52,7 @@ def test_nan_stops_the_run_and_names_the_step(monkeypatch, has_callback):
     with pytest.raises(UserError, match="NaN or infinite at step 3 of 5"):
         generate(pipe, Settings("a cat", steps=5), lambda *step: seen.append(step))
     assert seen == [(0, 5), (1, 5), (2, 5)]
+    assert "step" not in vars(pipe.scheduler)
     assert type(pipe.scheduler) is diffusers.UniPCMultistepScheduler
 
 

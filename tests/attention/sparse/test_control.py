@@ -248,10 +248,11 @@ def test_an_error_that_more_blocks_cannot_mend_makes_the_call_exact(device):
         assert "failed its error check" in within(Budget(0.1, GRID), *video(device))[2].reason
 
 
+@pytest.mark.parametrize("tolerance", [0.008, 0.035])
 @pytest.mark.parametrize("size", [30, 1000])
-def test_scores_so_large_that_rounding_changes_which_key_wins(device, size):
+def test_scores_so_large_that_rounding_changes_which_key_wins(device, size, tolerance):
     q, k, v = video(device, dtype=torch.float16)
-    within(Budget(0.008, GRID), q.float().mul(size).half(), (k.float() * 1.001).half(), v)
+    within(Budget(tolerance, GRID), q.float().mul(size).half(), (k.float() * 1.001).half(), v)
 
 
 def test_a_failed_check_adds_blocks_and_repeats_none(device):
